@@ -1,0 +1,49 @@
+PYTHON ?= python3
+DEVICE ?= cpu
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+ifeq ($(shell echo $(DEVICE) | tr A-Z a-z),gpu)
+# The demo is a check of the user's own Paddle, if this Python has a GPU build and this package.
+OWN_GPU := $(shell $(PYTHON) -c "import msgspec, paddle, paddlenlp; print(paddle.is_compiled_with_cuda())" 2>/dev/null | tail -n 1)
+DEMO_ENV := $(if $(filter True,$(OWN_GPU)),,.venv-gpu/.installed)
+DEMO_PYTHON := $(if $(DEMO_ENV),.venv-gpu/bin/python,$(PYTHON))
+else
+DEMO_ENV := $(VENV)/.installed
+DEMO_PYTHON := $(BIN)/python
+endif
+
+.PHONY: demo test test-quick lint lock
+
+demo: $(DEMO_ENV)
+	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
+export DEVICE
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-quick: $(VENV)/.installed
+	$(BIN)/python -m pytest tests/pure
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: requirements-dev.lock pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint requirements-dev.lock --editable ".[cpu,dev]"
+	touch $@
+
+.venv-gpu/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --editable ".[gpu]" || \
+		{ echo "Paddle 3 for GPUs is not on PyPI. Set PIP_EXTRA_INDEX_URL to Paddle's index for your CUDA version."; exit 1; }
+	touch $@
+
+lock:
+	$(PYTHON) -m venv --clear .venv-lock
+	.venv-lock/bin/pip install --quiet --editable ".[cpu,dev]"
+	{ echo "# Written by make lock, on Python 3.11."; .venv-lock/bin/pip list --format freeze --exclude-editable --exclude pip --exclude setuptools; } > requirements-dev.lock
+	rm -r .venv-lock

@@ -1,0 +1,58 @@
+"""Exact, elastic and atomic checkpoints for PaddleNLP's Trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from paddle_resume.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    IncompatibleCheckpointError,
+    SaveError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from paddle_resume.sharding_io import Restored, ShardingIO
+    from paddle_resume.store.catalog import get_last_checkpoint
+    from paddle_resume.trainer.arguments import ResumeArguments, TrainingArguments
+    from paddle_resume.trainer.mixin import ResumeMixin, Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointNotFoundError",
+    "DamagedCheckpointError",
+    "IncompatibleCheckpointError",
+    "Restored",
+    "ResumeArguments",
+    "ResumeMixin",
+    "SaveError",
+    "ShardingIO",
+    "Trainer",
+    "TrainingArguments",
+    "UnsupportedError",
+    "get_last_checkpoint",
+]
+
+# Importing Paddle takes seconds, and looking at a checkpoint does not need it.
+_HOMES = {
+    "Restored": "sharding_io",
+    "ResumeArguments": "trainer.arguments",
+    "ResumeMixin": "trainer.mixin",
+    "ShardingIO": "sharding_io",
+    "Trainer": "trainer.mixin",
+    "TrainingArguments": "trainer.arguments",
+    "get_last_checkpoint": "store.catalog",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

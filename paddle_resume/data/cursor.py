@@ -1,0 +1,83 @@
+"""A place in the data, and what every kind of data does with it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+from paddle_resume.errors import IncompatibleCheckpointError
+
+SKIP_ADVICE = "pass --ignore_data_skip true to go on from the start of the epoch"
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How samples are dealt out to ranks and steps."""
+
+    batch_size: int
+    world_size: int = 1
+    rank: int = 0
+    accumulation: int = 1
+    drop_last: bool = False
+
+    @property
+    def width(self) -> int:
+        """The samples that all ranks take in one batch each."""
+        return self.batch_size * self.world_size
+
+    @property
+    def global_batch(self) -> int:
+        return self.width * self.accumulation
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """What the training loop has been handed, not counting what was only prefetched."""
+
+    epoch: int = 0
+    samples: int = 0  # in this epoch, by all ranks
+    batches: int = 0  # in this epoch, by this rank
+    exhausted: bool = False  # the epoch's data is known to have run out
+    order: dict[str, Any] = field(default_factory=dict)  # how to get back here; empty until the epoch starts
+
+    @property
+    def kind(self) -> str | None:
+        return self.order.get("kind")
+
+    def require(self, kind: str) -> None:
+        if self.kind != kind:
+            raise IncompatibleCheckpointError(
+                f'The checkpoint stopped inside an epoch in "{self.kind}" order, and this run reads in "{kind}" order. '
+                f"Use the sampler and the loader that saved it, or {SKIP_ADVICE}."
+            )
+
+
+Batches = Generator[tuple[Any, Cursor], None, None]
+
+
+class Source(ABC):
+    """One kind of training data."""
+
+    kind: str
+
+    @abstractmethod
+    def start(self, epoch: int, previous: Cursor) -> Cursor:
+        """The cursor at the start of an epoch. `previous` is where the one before ended."""
+
+    @abstractmethod
+    def batches(self, cursor: Cursor) -> Batches:
+        """The rest of the epoch, each batch with the cursor after it."""
+
+    def check(self, cursor: Cursor) -> None:
+        """Raise unless an epoch can be finished from `cursor`."""
+        cursor.require(self.kind)
+
+    def remaining(self, cursor: Cursor) -> int | None:
+        """The number of batches left, if that is known without reading."""
+        return None
+
+    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> None:  # noqa: B027
+        """Bring objects that remember earlier epochs to where those left them."""
+
+    def end_epoch(self) -> None:  # noqa: B027
+        """The training loop is done with the epoch."""

@@ -1,0 +1,104 @@
+"""A loader that knows its place, built on whatever loader the script made."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import paddle
+from paddlenlp.trainer.trainer_utils import IterableDatasetShard, has_length
+
+from paddle_resume.data import samplers
+from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
+from paddle_resume.data.indexed import IndexedSource
+from paddle_resume.data.replay import Replay
+from paddle_resume.data.streams import StreamSource
+from paddle_resume.errors import IncompatibleCheckpointError
+from paddle_resume.log import logger
+
+
+def _source(loader: Any, batching: Batching, seed: int) -> Source:
+    if samplers.iterates_like(loader, paddle.io.DataLoader) and loader.auto_collate_batch:
+        kind = StreamSource if isinstance(loader.dataset, paddle.io.IterableDataset) else IndexedSource
+        return kind(loader, batching, seed)
+    logger.warning(
+        f"get_train_dataloader returned a {type(loader).__name__}, which paddle_resume cannot look into. A resume "
+        "will read its batches again from the first epoch on, and random draws inside it may not repeat."
+    )
+    return Replay(loader, batching, partial(samplers.set_epoch, loader), of_indices=False)
+
+
+class ResumableLoader:
+    def __init__(self, loader: Any, flags: Batching, seed: int) -> None:
+        self.original = loader
+        self.batching = samplers.batching_of(getattr(loader, "batch_sampler", None), flags)
+        self.cursor = Cursor()
+        self._source = _source(loader, self.batching, seed)
+        self._epoch = 0
+        self._open: tuple[Batches, tuple[Any, Cursor]] | None = None  # an epoch that `reopen` has entered
+        dataset = getattr(loader, "dataset", None)
+        dataset = dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
+        self.dataset_length = len(dataset) if has_length(dataset) else None  # type: ignore[arg-type]
+        self.batches_per_epoch = len(loader) if has_length(loader) else None
+
+    def check(self, cursor: Cursor, dataset_length: int | None, *, epoch_over: bool) -> None:
+        """Raise unless this data can go on from a saved cursor."""
+        if None not in (dataset_length, self.dataset_length) and dataset_length != self.dataset_length:
+            raise IncompatibleCheckpointError(
+                f"The checkpoint was trained on a dataset of {dataset_length} samples, and this one has "
+                f"{self.dataset_length}, so its place in the data means nothing here. "
+                f"Use the same data, or {SKIP_ADVICE}."
+            )
+        if cursor.order and not epoch_over:
+            self._source.check(cursor)
+
+    def recounted(self, cursor: Cursor) -> Cursor:
+        """`cursor` with the number of this run's batches that its samples make."""
+        remaining = self._source.remaining(cursor)
+        if remaining is None or self.batches_per_epoch is None:
+            return replace(cursor, batches=cursor.samples // self.batching.width)
+        return replace(cursor, batches=max(self.batches_per_epoch - remaining, 0))
+
+    def catch_up(self, *, epoch_over: bool) -> None:
+        """After the cursor was set to a saved one. This may draw from the global generators."""
+        self._source.catch_up(self.cursor, epoch_over=epoch_over)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        samplers.set_epoch(self.original, epoch)
+
+    def reopen(self) -> bool:
+        """Enter the cursor's epoch, so that iteration goes on from there. False if nothing is left of it."""
+        batches = self._source.batches(self.cursor)
+        first = next(batches, None)
+        if first is None:
+            self.cursor = replace(self.cursor, exhausted=True)
+        else:
+            self._open = batches, first
+        return first is not None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._open is None:
+            self.cursor = self._source.start(self._epoch, self.cursor)
+            self.reopen()
+        if self._open is None:
+            return
+        batches, item = self._open
+        try:
+            while item:
+                batch, self.cursor = item
+                yield batch
+                item = next(batches, None)  # type: ignore[assignment]
+            self.cursor = replace(self.cursor, exhausted=True)
+        finally:
+            self.close()
+
+    def end_epoch(self) -> None:
+        self.close()
+        self._source.end_epoch()
+
+    def close(self) -> None:
+        """Stop any workers."""
+        if self._open is not None:
+            self._open[0].close()
+            self._open = None

@@ -1,0 +1,35 @@
+"""The exception family."""
+
+from collections.abc import Iterable
+
+
+class CheckpointError(Exception):
+    """Anything that goes wrong with a checkpoint. The message names the cause and the way out."""
+
+
+class CheckpointNotFoundError(CheckpointError):
+    """The path holds no checkpoint."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file is missing, unreadable or not what the manifest says."""
+
+
+class IncompatibleCheckpointError(CheckpointError):
+    """The checkpoint is sound, but does not fit this model, optimizer, data or release."""
+
+
+class SaveError(CheckpointError):
+    """A save did not commit. Earlier checkpoints are intact."""
+
+
+class UnsupportedError(CheckpointError):
+    """The run uses something whose state cannot be saved correctly."""
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Join names for a message: "a, b and 3 more"."""
+    words = [str(name) for name in names]
+    if len(words) > most:
+        words[most:] = [f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

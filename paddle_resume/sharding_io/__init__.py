@@ -1,0 +1,6 @@
+"""ShardingIO: saving and loading a model and its optimizer on any number of ranks."""
+
+from paddle_resume.sharding_io.component import ShardingIO
+from paddle_resume.sharding_io.loading import Restored
+
+__all__ = ["Restored", "ShardingIO"]

@@ -1,0 +1,131 @@
+"""The public face of saving and loading."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.errors import CheckpointError
+from paddle_resume.plan.layout import Layout
+from paddle_resume.sharding_io import loading
+from paddle_resume.sharding_io.loading import Restored
+from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Request, Saver
+from paddle_resume.state.layout import check_supported
+from paddle_resume.state.model import ModelState
+from paddle_resume.state.training import TrainingState
+from paddle_resume.store.catalog import clean_path
+from paddle_resume.store.locate import Located
+from paddle_resume.store.retention import Retention
+
+
+class ShardingIO:
+    """Checkpoints of a model, its optimizer, scheduler and loss scaler, and the random generators.
+
+    Pass the model and the optimizer as Fleet wrapped them. Every rank must make the same calls in
+    the same order; if one fails, all raise. `timeout` is how many seconds a save may take.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        *,
+        lr_scheduler: Any = None,
+        scaler: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        check_supported(model, optimizer)
+        if not timeout > 0:
+            raise CheckpointError(f"The checkpoint timeout must be a positive number of seconds, not {timeout}.")
+        self._state = TrainingState(ModelState(model), optimizer, lr_scheduler, scaler)
+        self._damaged: set[Path] = set()
+        self.layout: Layout = self._state.layout()
+        self._saver = Saver(self._state, self.layout, timeout, self._damaged)
+
+    def prepare(self, output_dir: str | os.PathLike[str]) -> None:
+        """Check that all ranks can write to `output_dir`, and clear away what a killed save left.
+
+        The first save does this too. Call it earlier to learn of a fault before training.
+        """
+        self._saver.prepare(clean_path(output_dir))
+
+    def save(
+        self,
+        output_dir: str | os.PathLike[str],
+        step: int,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        weights_only: bool = False,
+        background: bool = False,
+        defer_optimizer_copy: bool = False,
+        total_limit: int | None = None,
+        keep: Collection[str] = (),
+        write_files: Callable[[Path], None] | None = None,
+    ) -> Path:
+        """Save `output_dir`/checkpoint-`step`, and return that path.
+
+        Args:
+            extra: Further named values, which `load` hands back. They may differ between ranks.
+            metadata: JSON for the manifest. Rank 0's is saved.
+            weights_only: Leave out the optimizer's tensors. Such a checkpoint cannot be resumed.
+            background: Return once the state is copied, and write meanwhile. End with `wait`.
+            defer_optimizer_copy: Copy even the optimizer's state in the background. You must then
+                call `wait_for_copy` before the next optimizer step.
+            total_limit: After the commit, delete older checkpoints beyond this number.
+            keep: Names of checkpoints that are never deleted.
+            write_files: Called on rank 0 with a folder, to add files to the checkpoint.
+        """
+        request = Request(
+            run=clean_path(output_dir),
+            step=step,
+            extra=extra or {},
+            metadata=metadata or {},
+            weights_only=weights_only,
+            background=background,
+            defer_optimizer_copy=defer_optimizer_copy,
+            retention=Retention(total_limit, frozenset(keep)),
+            write_files=write_files,
+        )
+        return self._saver.save(request)
+
+    @property
+    def saving(self) -> bool:
+        """Whether a background save has yet to be seen committed by `poll` or `wait`."""
+        return self._saver.saving
+
+    def wait_for_copy(self) -> None:
+        """Block until the optimizer may step again. Ranks need not call this together."""
+        self._saver.wait_for_copy()
+
+    def poll(self) -> bool:
+        """Whether the last save is committed. Raises `SaveError` if it failed."""
+        return self._saver.poll()
+
+    def wait(self) -> None:
+        """Block until the last save is committed. Raises `SaveError` if it failed."""
+        self._saver.wait()
+
+    def close(self) -> None:
+        """After an exception, when the other ranks may be gone: give the last save a moment to commit."""
+        self._saver.close()
+
+    def load(
+        self,
+        path: str | os.PathLike[str] | Located,
+        *,
+        weights_only: bool = False,
+        missing_ok: bool = False,
+        check: Callable[[Restored], None] | None = None,
+    ) -> Restored | None:
+        """Restore from a checkpoint's folder, or from the newest sound checkpoint in a run's folder.
+
+        Args:
+            weights_only: Restore only the model. A folder from `save_pretrained` will do for that.
+            missing_ok: Return None, and do not raise, if `path` holds no checkpoint at all.
+            check: Called before any tensor is changed. It raises to refuse the checkpoint.
+        """
+        self.wait()
+        if not isinstance(path, Located):
+            path = loading.find(clean_path(path), weights_only=weights_only, missing_ok=missing_ok)
+        return loading.load(self._state, path, weights_only=weights_only, check=check, damaged=self._damaged)

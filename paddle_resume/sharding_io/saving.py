@@ -1,0 +1,234 @@
+"""Saving: capture, plan, write."""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+from msgspec.structs import replace
+
+from paddle_resume.errors import SaveError
+from paddle_resume.plan.layout import Layout
+from paddle_resume.plan.pieces import Piece
+from paddle_resume.plan.writes import Listing, Share, choose_copies, plan_writes
+from paddle_resume.sharding_io.buffers import Buffers
+from paddle_resume.state import ranks
+from paddle_resume.state.tensors import Live, as_raw, host_bytes
+from paddle_resume.state.training import TrainingState
+from paddle_resume.store import catalog, commit, names, values
+from paddle_resume.store.manifest import Manifest
+from paddle_resume.store.retention import Retention
+from paddle_resume.store.tensor_file import Payload
+from paddle_resume.store.writer import GRACE_SECONDS, Commit, Writer
+
+DEFAULT_TIMEOUT = 1800.0
+EXTRA = "extra/"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `ShardingIO.save`."""
+
+    run: Path
+    step: int
+    extra: Mapping[str, Any]
+    metadata: Mapping[str, Any]
+    weights_only: bool
+    background: bool
+    defer_optimizer_copy: bool
+    retention: Retention
+    write_files: Callable[[Path], None] | None
+
+    @property
+    def target(self) -> Path:
+        return self.run / names.checkpoint_name(self.step)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    with ranks.together():
+        try:
+            yield
+        except OSError as error:
+            raise SaveError(f"Cannot write to {folder}: {error}. Earlier checkpoints are intact.") from error
+
+
+class Saver:
+    """Has at most one save in flight."""
+
+    def __init__(self, state: TrainingState, layout: Layout, timeout: float, damaged: set[Path]) -> None:
+        self._state = state
+        self._layout = layout
+        self._timeout = timeout
+        self._damaged = damaged
+        self._sequences: dict[Path, int] = {}  # the last number given out in each run's folder
+        self._listing: Listing | None = None
+        self._share = Share({}, {})
+        self._buffers = Buffers()
+        self._writer: Writer | None = None
+
+    def prepare(self, run: Path) -> None:
+        self.wait()
+        probe, sequence = None, 0
+        with _writing(run):
+            if ranks.rank() == 0:
+                commit.tidy(run)
+                sequence = max((entry.sequence or 0 for entry in catalog.scan(run)), default=0)
+                probe = commit.new_staging(run).name
+        folder = run / str(ranks.gather(probe)[0])
+        with self._removed_on_failure(folder), _writing(run):
+            if not folder.is_dir():
+                raise SaveError(f"{run} is not the folder that rank 0 sees. All ranks must share one output_dir.")
+            (folder / str(ranks.rank())).touch()
+        self._remove(folder)
+        self._sequences[run] = sequence
+
+    def save(self, request: Request) -> Path:
+        self.wait()
+        if request.run not in self._sequences:
+            self.prepare(request.run)
+
+        with ranks.together():
+            if not isinstance(request.step, Integral) or names.step_of(request.target.name) is None:
+                raise SaveError(f"The step of a checkpoint must be a whole number from 0 on, not {request.step!r}.")
+            optimizer = self._state.optimizer_state()
+            named = self._state.values(optimizer) | {EXTRA + name: value for name, value in request.extra.items()}
+            blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
+            optimizer = None if request.weights_only else optimizer
+            lives = self._state.weights() + (optimizer.listing() if optimizer else [])
+        lives, small = self._plan(lives, blobs)
+
+        opened = None
+        with _writing(request.run):
+            if ranks.rank() == 0:
+                # A script may write to the folder as soon as we return, and that must not be the old one.
+                opened = commit.new_staging(request.run).name, catalog.is_ours(request.target)
+        steps, openings = zip(*ranks.gather((request.step, opened)), strict=True)
+        folder, replacing = request.run / openings[0][0], openings[0][1]
+        background = request.background and not replacing
+
+        with self._removed_on_failure(folder), _writing(request.run):
+            if len(set(steps)) > 1:
+                raise SaveError(f"All ranks must save the same step, and they gave {list(steps)}.")
+            plan = self._commit_plan(request, folder, optimizer and optimizer.kind) if ranks.rank() == 0 else None
+            if background:
+                payloads, copies = self._buffers.snapshot(lives, defer_optimizer=request.defer_optimizer_copy)
+            else:
+                payloads, copies = (
+                    [Payload(live.piece, functools.partial(host_bytes, live.tensor)) for live in lives],
+                    [],
+                )
+
+        self._writer = Writer(folder, request.target, ranks.rank(), ranks.world_size(), self._timeout, plan)
+        self._writer.start(payloads + small, copies, background=background)
+        if not background:
+            self.wait()
+        return request.target
+
+    def _plan(self, lives: list[Live], blobs: dict[str, bytes]) -> tuple[list[Live], list[Payload]]:
+        """The tensors and the encoded values that this rank writes."""
+        listing = Listing(
+            tuple(live.piece for live in lives), frozenset(live.piece.key for live in lives if live.may_drift)
+        )
+        if any(ranks.gather(listing != self._listing)):
+            self._share = plan_writes(ranks.gather(listing))[ranks.rank()]
+            self._listing = listing
+        mine = [lives[position]._replace(piece=piece) for position, piece in self._share.writes.items()]
+
+        compared = {piece: lives[position] for position, piece in self._share.compares.items()}
+        digests: dict[Piece | str, int] = {name: xxhash.xxh3_64_intdigest(blob) for name, blob in blobs.items()}
+        digests |= {piece: xxhash.xxh3_64_intdigest(host_bytes(live.tensor).data) for piece, live in compared.items()}
+        small = []
+        for key, owner in choose_copies(ranks.gather(digests), ranks.rank()).items():
+            if isinstance(key, Piece):
+                mine.append(compared[key]._replace(piece=replace(key, rank=owner)))
+            else:
+                data = np.frombuffer(blobs[key], np.uint8)
+                small.append(Payload(Piece("state", key, "U8", data.shape, rank=owner), data.view))
+        return mine, small
+
+    def _commit_plan(self, request: Request, folder: Path, optimizer: str | None) -> Commit:
+        try:
+            metadata = msgspec.json.decode(msgspec.json.encode(dict(request.metadata)))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise SaveError(f"The metadata of a checkpoint must be JSON: {error}.") from error
+        self._state.model.write_description(folder)
+        if request.write_files:
+            request.write_files(folder)
+        self._sequences[request.run] += 1
+        draft = Manifest(
+            sequence=self._sequences[request.run],
+            global_step=int(request.step),
+            saved_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            layout=self._layout,
+            optimizer=optimizer,
+            metadata=metadata,
+            files={},
+            side_files={},
+            pieces=(),
+        )
+        if os.path.lexists(request.target) and not request.target.is_dir():
+            raise SaveError(f"{request.target} is in the way, and is not a folder. Move it away.")
+        stale = frozenset(catalog.contents(request.target))
+        return Commit(draft, self._state.model.index_name, request.retention, stale, self._damaged)
+
+    @property
+    def saving(self) -> bool:
+        return self._writer is not None
+
+    def wait_for_copy(self) -> None:
+        if self._writer is not None:
+            self._writer.copied.wait()
+
+    def poll(self) -> bool:
+        if (writer := self._writer) is None:
+            return True
+        failed, finished = zip(*ranks.gather((writer.failure() is not None, writer.finished.is_set())), strict=True)
+        if any(failed):
+            self._writer = None
+            # A writer that hangs may still be reading the old buffers.
+            self._buffers = Buffers()
+            with self._removed_on_failure(writer.folder):
+                try:
+                    with ranks.together():
+                        if failure := writer.failure():
+                            raise failure
+                finally:
+                    writer.cancel()
+        elif all(finished):
+            self._writer = None
+        return self._writer is None
+
+    def wait(self) -> None:
+        # Short collectives in turn, since one long one would run into the backend's own time limit.
+        while self._writer is not None:
+            self._writer.finished.wait(0.2)
+            self.poll()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.join(GRACE_SECONDS)
+            self._writer.cancel()
+            self._writer = None
+
+    @contextlib.contextmanager
+    def _removed_on_failure(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._remove(folder)
+            raise
+
+    @staticmethod
+    def _remove(folder: Path) -> None:
+        if ranks.rank() == 0:
+            shutil.rmtree(folder, ignore_errors=True)

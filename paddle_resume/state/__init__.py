@@ -1,0 +1,1 @@
+"""Live Paddle objects to and from pieces and plain values."""

@@ -1,0 +1,121 @@
+"""A model's weights and buffers as pieces, and the files that describe the model."""
+
+import copy
+import sys
+from pathlib import Path
+from typing import Any
+
+import paddle
+import xxhash
+from paddle.distributed.fleet.meta_parallel import MetaParallelBase
+
+from paddle_resume.errors import UnsupportedError
+from paddle_resume.state.tensors import SMALL, Live, host_bytes, whole
+
+
+def _is_a(value: object, module: str, *classes: str) -> bool:
+    # A loop that never imported PaddleNLP holds none of its models, and need not pay for the import.
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
+
+
+def is_expert(tensor: paddle.Tensor) -> bool:
+    return bool(getattr(tensor, "no_sync", False))
+
+
+def _is_parameter(tensor: paddle.Tensor) -> bool:
+    return isinstance(tensor, paddle.base.framework.EagerParamBase)
+
+
+class ModelState:
+    def __init__(self, model: paddle.nn.Layer) -> None:
+        while isinstance(model, paddle.DataParallel | MetaParallelBase):
+            model = model._layers
+        self._model: Any = model
+        self._is_lora = _is_a(model, "paddlenlp.peft", "LoRAModel")
+        self._is_peft = self._is_lora or _is_a(
+            model, "paddlenlp.peft", "VeRAModel", "LoKrModel", "PrefixModelForCausalLM"
+        )
+        # PiSSA and LoRA-GA rewrite the base model, so the script cannot provide it again.
+        rewritten = self._is_lora and (self._model.lora_config.pissa or self._model.lora_config.loraga)
+        self.adapter_only = self._is_peft and not rewritten
+
+    @property
+    def index_name(self) -> str:
+        """The index through which from_pretrained finds the weights."""
+        if self._is_peft and not self.adapter_only:
+            return "full_model.index.json"  # the adapter alone, on the original base, would be another model
+        return "peft_model.safetensors.index.json" if self._is_peft else "model.safetensors.index.json"
+
+    def state_dict(self) -> dict[str, paddle.Tensor]:
+        # Adapter files use the base model's names, without the wrapper's "model.".
+        bare = _is_a(self._model, "paddlenlp.peft", "LoRAModel", "VeRAModel", "LoKrModel")
+        state: dict[str, paddle.Tensor] = (self._model.model if bare else self._model).state_dict()
+        return state
+
+    def tensors(self) -> dict[str, paddle.Tensor]:
+        """Each tensor once. Tied weights go by their first name."""
+        first: dict[int, tuple[str, paddle.Tensor]] = {}
+        for name, tensor in self.state_dict().items():
+            first.setdefault(id(tensor), (name, tensor))
+        return dict(first.values())
+
+    def _is_base(self, tensor: paddle.Tensor) -> bool:
+        # Frozen vectors are saved: they are tiny, and BatchNorm's statistics are among them.
+        return self.adapter_only and _is_parameter(tensor) and tensor.stop_gradient and tensor.ndim > 1
+
+    def listing(self, expert_rank: int) -> list[Live]:
+        listing = []
+        for name, tensor in self.tensors().items():
+            if self._is_base(tensor):
+                continue
+            if tensor.size and not tensor._is_initialized():
+                raise UnsupportedError(f"{name} has no value yet. Initialise the model before saving or loading.")
+            expert = is_expert(tensor)
+            may_drift = tensor.size <= SMALL or not _is_parameter(tensor) or (expert and tensor.stop_gradient)
+            listing.append(
+                Live(whole("model", name, tensor, expert=expert_rank if expert else None), tensor, may_drift)
+            )
+        return listing
+
+    def running_values(self) -> dict[str, paddle.Tensor]:
+        """The small tensors that a forward pass may change: buffers and BatchNorm's statistics."""
+        return {
+            name: tensor
+            for name, tensor in self.tensors().items()
+            if tensor.size <= SMALL and (not _is_parameter(tensor) or name.endswith(("_mean", "_variance")))
+        }
+
+    def base_fingerprint(self) -> str | None:
+        """A hash of the first row of each frozen matrix that is not saved."""
+        if not self.adapter_only:
+            return None
+        digest = xxhash.xxh3_64()
+        for tensor in filter(self._is_base, self.tensors().values()):
+            digest.update(host_bytes(tensor.detach()[0]).data)
+        return digest.hexdigest()
+
+    def loaded(self) -> None:
+        """PiSSA would derive the adapter anew in the first forward pass."""
+        if self._is_lora and not self.adapter_only:
+            for layer in self._model.sublayers():
+                if getattr(layer, "pissa", False):
+                    layer.apply_pissa = True
+
+    def write_description(self, folder: Path) -> None:
+        """What from_pretrained needs beside the weights."""
+        model = self._model
+        if self._is_lora:
+            model.lora_config.save_pretrained(str(folder))
+            model = model.model
+        elif self._is_peft:
+            # These adapters open only from their own pickles.
+            model.save_pretrained(str(folder), is_main_process=True)
+        if _is_a(model, "paddlenlp.transformers", "PretrainedModel"):
+            config = copy.deepcopy(model.config)
+            config.architectures = [type(model).__name__]
+            floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
+            config.dtype = next((str(parameter.dtype).removeprefix("paddle.") for parameter in floats), config.dtype)
+            config.save_pretrained(str(folder))
+            if model.can_generate():
+                model.generation_config.save_pretrained(str(folder))

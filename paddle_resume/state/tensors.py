@@ -1,0 +1,99 @@
+"""Paddle tensors as bytes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from paddle_resume.errors import UnsupportedError
+from paddle_resume.plan.pieces import Piece, Section
+from paddle_resume.store.tensor_file import Bytes
+from paddle_resume.store.values import RawTensor
+
+# Up to this many elements, a tensor is cheap enough to compare between ranks at every save.
+SMALL = 1 << 16
+
+# Paddle's name, the safetensors name, and the numpy type in which Paddle passes the bits.
+_TYPES = (
+    ("bool", "BOOL", "bool"),
+    ("uint8", "U8", "uint8"),
+    ("int8", "I8", "int8"),
+    ("int16", "I16", "int16"),
+    ("int32", "I32", "int32"),
+    ("int64", "I64", "int64"),
+    ("float8_e4m3fn", "F8_E4M3", "int8"),
+    ("float8_e5m2", "F8_E5M2", "int8"),
+    ("float16", "F16", "float16"),
+    ("bfloat16", "BF16", "uint16"),
+    ("float32", "F32", "float32"),
+    ("float64", "F64", "float64"),
+    ("complex64", "C64", "complex64"),
+)
+_CODES = {name: code for name, code, _ in _TYPES}
+_NAMES = {code: name for name, code, _ in _TYPES}
+_CARRIERS = {code: carrier for _, code, carrier in _TYPES}
+
+
+class Live(NamedTuple):
+    """A piece, and the tensor that holds it at this moment."""
+
+    piece: Piece
+    tensor: paddle.Tensor
+    may_drift: bool
+
+
+def whole(section: Section, name: str, tensor: paddle.Tensor, *, slot: str = "", expert: int | None = None) -> Piece:
+    return Piece(section, name, _code(tensor, name), tuple(tensor.shape), slot=slot, expert=expert)
+
+
+def _code(tensor: paddle.Tensor, name: str) -> str:
+    dtype = str(tensor.dtype).removeprefix("paddle.")
+    if dtype not in _CODES:
+        raise UnsupportedError(f"{name} has the type {dtype}, which safetensors files cannot hold.")
+    return _CODES[dtype]
+
+
+def code_of_array(array: NDArray[Any]) -> str:
+    # Paddle's own files hold bfloat16 as uint16.
+    return _CODES.get("bfloat16" if array.dtype == np.uint16 else array.dtype.name, array.dtype.name)
+
+
+def on_host(tensor: paddle.Tensor) -> bool:
+    return bool(tensor.place.is_cpu_place())
+
+
+def host_bytes(tensor: paddle.Tensor) -> Bytes:
+    """The tensor's bytes. For a tensor on the CPU this may be a view, which changes with it."""
+    tensor = tensor.detach()
+    if on_host(tensor) and tensor.size > SMALL and tensor.is_contiguous():
+        # DLPack has no bfloat16 or float8, so every type goes as bytes.
+        array = np.from_dlpack(tensor if tensor.dtype == paddle.uint8 else tensor.view("uint8"))
+    else:
+        array = np.ascontiguousarray(tensor.numpy())
+    return array.reshape(-1).view(np.uint8)
+
+
+def _array(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    return data.view(_CARRIERS[code]).reshape(shape)
+
+
+def assign(live: Live, data: Bytes) -> None:
+    """Set the tensor in place, so that the optimizer and tied layers keep seeing it."""
+    array = _array(data, live.piece.dtype, live.piece.stored_shape)
+    with paddle.no_grad():
+        if live.piece.dtype.startswith("F8"):
+            live.tensor.copy_(paddle.to_tensor(array).view(_NAMES[live.piece.dtype]), True)
+        else:
+            live.tensor.set_value(array)
+
+
+def as_raw(value: object) -> RawTensor | None:
+    if not isinstance(value, paddle.Tensor):
+        return None
+    return RawTensor(_code(value, "A tensor in a saved state"), tuple(value.shape), host_bytes(value).tobytes())
+
+
+def from_raw(raw: RawTensor) -> paddle.Tensor:
+    tensor = paddle.to_tensor(_array(np.frombuffer(raw.data, np.uint8).copy(), raw.dtype, raw.shape))
+    return tensor.view(_NAMES[raw.dtype]) if raw.dtype.startswith("F8") else tensor

@@ -1,0 +1,1 @@
+"""Folders in the formats of PaddleNLP itself. No Paddle."""

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: files, manifest, commit, catalog and retention. No Paddle."""

@@ -1,0 +1,133 @@
+"""Which checkpoints a run's folder holds, and which of them is the newest."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
+from paddle_resume.log import logger
+from paddle_resume.stock import folders
+from paddle_resume.store import manifest, names
+from paddle_resume.store.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A checkpoint of ours, as its manifest and its file sizes show it."""
+
+    path: Path
+    step: int  # by the folder's name
+    sequence: int | None = None  # None if the manifest cannot be read
+    renamed: bool = False  # the folder does not have the name that its save gave it
+    fault: CheckpointError | None = None
+
+
+def clean_path(path: str | os.PathLike[str]) -> Path:
+    """A path as people type it. Stray spaces count only if the folder's name really has them."""
+    text = os.fspath(path)
+    if not os.path.lexists(os.path.expanduser(text)):
+        text = text.strip().removeprefix("\ufeff").strip()
+    return Path(os.path.expanduser(text))
+
+
+def contents(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{folder} cannot be listed: {error}.") from error
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether a commit of ours finished here. The checkpoint may have been damaged since."""
+    found = contents(folder)
+    if names.PENDING_MANIFEST in found:
+        return False
+    return any(map(names.is_our_file, found)) or manifest.looks_like_one(folder / names.MANIFEST)
+
+
+def numbered_folders(run: Path) -> dict[Path, int]:
+    """Every checkpoint-N, whoever wrote it, with its step, lowest first."""
+    steps = {run / name: step for name in contents(run) if (step := names.step_of(name)) is not None}
+    return dict(sorted(steps.items(), key=lambda item: item[1]))
+
+
+def scan(run: Path) -> list[Entry]:
+    """Our checkpoints in `run`, the last saved first."""
+    found = {path: step for path, step in numbered_folders(run).items() if is_ours(path)}
+    for name in contents(run):
+        # After a kill in the middle of a replacement, the old checkpoint is still the committed one.
+        original = name.removeprefix(names.REPLACED)
+        if original != name and (step := names.step_of(original)) is not None and run / original not in found:
+            found[run / name] = step
+    entries = [examine(path, step) for path, step in found.items()]
+    return sorted(entries, key=lambda entry: (entry.sequence or 0, not entry.renamed), reverse=True)
+
+
+def examine(path: Path, step: int) -> Entry:
+    sequence, renamed = None, False
+    try:
+        checkpoint = Checkpoint(path)
+        sequence = checkpoint.manifest.sequence
+        renamed = path.name != names.checkpoint_name(checkpoint.manifest.global_step)
+        checkpoint.check_sizes()
+    except CheckpointError as fault:
+        return Entry(path, step, sequence, renamed, fault)
+    return Entry(path, step, sequence, renamed)
+
+
+def candidates(run: Path) -> list[Path]:
+    """The checkpoints to try, in order. Empty only if `run` holds none at all."""
+    entries = scan(run)
+    for entry in entries:
+        if isinstance(entry.fault, IncompatibleCheckpointError):
+            raise entry.fault
+    stock = {path: step for path, step in numbered_folders(run).items() if folders.has_weights(path)}
+    stock = {path: step for path, step in stock.items() if not _touched_by_us(path)}
+    if stock and not entries:
+        raise folders.refusal(list(stock)[-1])
+    if later := [path.name for path, step in stock.items() if step > max(entry.step for entry in entries)]:
+        logger.warning(f"Passing over {listed(later)} in {run}, which paddle_resume did not write.")
+    # One without a readable manifest may be the newest: trying it first gets it reported.
+    return [entry.path for entry in sorted(entries, key=lambda entry: entry.sequence is not None)]
+
+
+def _touched_by_us(folder: Path) -> bool:
+    return is_ours(folder) or names.PENDING_MANIFEST in contents(folder)
+
+
+def warn_damaged(path: Path, fault: CheckpointError) -> None:
+    logger.warning(f"DAMAGED CHECKPOINT: {fault} {path} is passed over, and is kept for you to look at.")
+
+
+def all_damaged(run: Path, faults: list[DamagedCheckpointError]) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"Every checkpoint in {run} is damaged. {' '.join(map(str, faults))} "
+        "Restore one from a backup, or move them away to start fresh."
+    )
+
+
+def get_last_checkpoint(
+    folder: str | os.PathLike[str], signal_folder: object = None, uc_async_save: bool = False, *, verify: bool = False
+) -> str | None:
+    """The path of the newest sound checkpoint in a run's folder, or None if there is none at all.
+
+    It checks the manifest and the size of every tensor file; with `verify`, every byte of them.
+    `signal_folder` and `uc_async_save` are accepted as by PaddleNLP's function, and not needed.
+    """
+    run = clean_path(folder)
+    faults = []
+    for path in candidates(run):
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.check_sizes()
+            if verify:
+                checkpoint.check_bytes()
+            return str(path)
+        except DamagedCheckpointError as fault:
+            warn_damaged(path, fault)
+            faults.append(fault)
+    if faults:
+        raise all_damaged(run, faults)
+    return None

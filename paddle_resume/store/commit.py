@@ -1,0 +1,135 @@
+"""Turning a staging folder into a checkpoint, so that a kill at any instant loses none."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Collection
+from pathlib import Path
+
+from paddle_resume.errors import CheckpointError
+from paddle_resume.log import logger
+from paddle_resume.store import catalog, manifest, names
+from paddle_resume.store.manifest import Manifest
+
+
+def fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no fsync for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    fsync(path)
+
+
+def new_staging(run: Path) -> Path:
+    """A new folder for each attempt, so that the receipts of a crashed one never count."""
+    staging = run / f"{names.STAGING}{uuid.uuid4().hex}"
+    staging.mkdir(parents=True)
+    return staging
+
+
+def commit(
+    staging: Path, target: Path, content: Manifest, *, stale: Collection[str] = (), keep_old: bool = False
+) -> None:
+    """Make `staging`, whose files are on disk, the checkpoint `target`.
+
+    `stale` is what `target` held before the save began. With `keep_old`, a checkpoint that is there
+    already is moved aside and not deleted.
+    """
+    write_durably(staging / names.MANIFEST, manifest.encode(content))
+    fsync(staging)
+    old = None
+    if catalog.is_ours(target):
+        aside = f"{names.DAMAGED}{target.name}-{uuid.uuid4().hex[:8]}" if keep_old else names.REPLACED + target.name
+        old = target.rename(target.with_name(aside))
+    if not _rename(staging, target):
+        _move_into(staging, target, content, stale)
+    fsync(target.parent)
+    if old and keep_old:
+        logger.warning(f"The damaged {target.name} was saved anew. The damaged one is now {old}.")
+    elif old:
+        _retire(old, target)
+
+
+def _rename(staging: Path, target: Path) -> bool:
+    """Commit by one rename, unless a script has made `target`. Then claim that folder for `_move_into`."""
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            (staging / names.MANIFEST).rename(target / names.PENDING_MANIFEST)
+            return False
+        try:
+            staging.rename(target)
+            return True
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+
+def _move_into(staging: Path, target: Path, content: Manifest, stale: Collection[str]) -> None:
+    fsync(target)
+    for name in os.listdir(staging):
+        source, destination = staging / name, target / name
+        # What a script wrote during the save wins, as it would after a blocking save.
+        if name in content.files or name in stale or not destination.exists():
+            if source.is_dir() and destination.is_dir():
+                shutil.rmtree(destination)
+            source.replace(destination)
+    fsync(target)
+    (target / names.PENDING_MANIFEST).rename(target / names.MANIFEST)
+    fsync(target)
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _retire(old: Path, new: Path) -> None:
+    """Delete a replaced checkpoint, but for the files that scripts added to it."""
+    with contextlib.suppress(CheckpointError):
+        content = manifest.read(old / names.MANIFEST)
+        for name in set(os.listdir(old)) - {*content.files, *content.side_files, *os.listdir(new)}:
+            (old / name).rename(new / name)
+    delete(old)
+
+
+def delete(folder: Path) -> None:
+    """The rename comes first, so that a kill leaves no half-deleted checkpoint."""
+    doomed = folder.rename(folder.with_name(f"{names.DELETING}{uuid.uuid4().hex}"))
+    fsync(folder.parent)
+    _remove(doomed)
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def tidy(run: Path) -> None:
+    """Clear away what a killed save left in `run`."""
+    for folder in catalog.numbered_folders(run):
+        if names.PENDING_MANIFEST in catalog.contents(folder):
+            with contextlib.suppress(CheckpointError):
+                content = manifest.read(folder / names.PENDING_MANIFEST)
+                for name in {*content.files, *content.side_files}.intersection(os.listdir(folder)):
+                    (folder / name).unlink()
+            (folder / names.PENDING_MANIFEST).unlink()
+    for name in catalog.contents(run):
+        original = name.removeprefix(names.REPLACED)
+        if name.startswith((names.STAGING, names.DELETING)):
+            _remove(run / name)
+        elif original != name and names.step_of(original) is not None:
+            if catalog.is_ours(run / original):
+                _retire(run / name, run / original)
+            else:
+                if (run / original).exists():
+                    delete(run / original)
+                (run / name).rename(run / original)

@@ -1,0 +1,44 @@
+"""From the path that a user gave to the checkpoints to try."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from paddle_resume.errors import CheckpointNotFoundError, listed
+from paddle_resume.stock import folders
+from paddle_resume.store import catalog, names
+
+
+class Located(NamedTuple):
+    paths: list[Path]
+    run: Path | None = None  # set if the paths are a run's, so that a damaged one may be passed over
+    foreign: bool = False  # a folder of weights that another tool wrote
+
+
+def locate(path: Path, *, weights_only: bool = False, missing_ok: bool = False, hint: Path | None = None) -> Located:
+    """Resolve a checkpoint's or a run's folder. `hint` is another folder to list if `path` is wrong."""
+    if paths := catalog.candidates(path):
+        return Located(paths, run=path)
+    if catalog.is_ours(path):
+        return Located([path])
+    if names.PENDING_MANIFEST in catalog.contents(path):
+        problem = "is a save that was never committed"
+    elif os.path.isfile(path):
+        raise CheckpointNotFoundError(f"{path} is a file. Pass the folder of a checkpoint or of a run.")
+    elif missing_ok:
+        return Located([])
+    elif folders.has_weights(path):
+        if weights_only:
+            return Located([path], foreign=True)
+        raise folders.refusal(path)
+    else:
+        problem = "holds no checkpoint" if os.path.isdir(path) else "does not exist"
+    raise CheckpointNotFoundError(f"{path} {problem}. {_way_out(path, hint)}")
+
+
+def _way_out(path: Path, hint: Path | None) -> str:
+    for run in filter(None, [path.parent, hint]):
+        if found := [folder.name for folder in catalog.numbered_folders(run) if catalog.is_ours(folder)]:
+            shown = listed(found) if len(found) <= 8 else listed(reversed(found))
+            return f'{run} holds {shown}; pass one of them, or "auto".'
+    return 'Check the path, or pass "auto", which starts fresh when output_dir holds no checkpoint.'

@@ -1,0 +1,35 @@
+"""The names of what a run's folder and a checkpoint's folder hold."""
+
+import re
+
+from paddle_resume.plan.pieces import Section
+
+MANIFEST = "manifest.json"
+PENDING_MANIFEST = "manifest.json.pending"  # marks a folder that a commit is moving files into
+
+# None of these matches checkpoint-*, which other tools take for a finished checkpoint.
+STAGING = ".staging-"
+DELETING = ".deleting-"
+REPLACED = ".replaced-"
+DAMAGED = "damaged-"
+
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
+_OURS = re.compile(r"state-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def step_of(name: str) -> int | None:
+    match = _CHECKPOINT.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def tensor_file_name(section: Section, rank: int, world_size: int) -> str:
+    return f"{section}-{rank + 1:05}-of-{world_size:05}.safetensors"
+
+
+def is_our_file(name: str) -> bool:
+    """Whether only this package writes a file of that name."""
+    return bool(_OURS.fullmatch(name))

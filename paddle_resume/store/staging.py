@@ -1,0 +1,82 @@
+"""What ranks put into a staging folder: tensor files and a receipt each, then the manifest's content."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from paddle_resume.plan.pieces import Section
+from paddle_resume.store import names
+from paddle_resume.store.commit import fsync, write_durably
+from paddle_resume.store.manifest import File, Manifest, Stored
+from paddle_resume.store.tensor_file import Payload, describe, write_tensors
+
+
+class Receipt(Struct):
+    """A rank's word that its files are on disk."""
+
+    files: dict[str, File]
+    pieces: list[Stored]
+
+
+def _receipt_name(rank: int) -> str:
+    return f"receipt-{rank}.json"
+
+
+def deliver(staging: Path, payloads: Sequence[Payload], rank: int, world_size: int) -> None:
+    """Write one rank's share, and then its receipt."""
+    receipt = Receipt({}, [])
+    for section in get_args(Section):
+        if chosen := [payload for payload in payloads if payload.piece.section == section]:
+            name = names.tensor_file_name(section, rank, world_size)
+            receipt.files[name], stored = write_tensors(staging / name, chosen)
+            receipt.pieces += stored
+    draft = staging / f"{_receipt_name(rank)}.draft"
+    draft.write_bytes(msgspec.json.encode(receipt))
+    draft.rename(staging / _receipt_name(rank))
+
+
+def collect(staging: Path, world_size: int, check: Callable[[list[int]], None]) -> list[Receipt]:
+    """Wait for every receipt. `check` gets the ranks that are still out, and raises to end the wait."""
+    pause = 0.001
+    while True:
+        # NFS remembers that a name was absent, but lists a changed folder anew.
+        present = set(os.listdir(staging))
+        if not (late := [rank for rank in range(world_size) if _receipt_name(rank) not in present]):
+            break
+        check(late)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    paths = [staging / _receipt_name(rank) for rank in range(world_size)]
+    receipts = [msgspec.json.decode(path.read_bytes(), type=Receipt) for path in paths]
+    for path in paths:
+        path.unlink()
+    return receipts
+
+
+def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: str) -> Manifest:
+    """Complete the manifest, and get the side files onto the disk."""
+    files = {name: file for receipt in receipts for name, file in receipt.files.items()}
+    pieces = tuple(stored for receipt in receipts for stored in receipt.pieces)
+    weights = [stored for stored in pieces if stored.piece.section == "model" and stored.piece.rank is None]
+    # Without an index, from_pretrained fails. With one, it would quietly load a part of the model.
+    if all(stored.piece.is_whole and stored.piece.expert is None for stored in weights):
+        index = {
+            "metadata": {"total_size": sum(stored.piece.nbytes for stored in weights)},
+            "weight_map": {stored.piece.name: stored.file for stored in weights},
+        }
+        write_durably(staging / index_name, json.dumps(index, indent=2).encode())
+    side_files = {}
+    for path in sorted(staging.rglob("*")):
+        name = path.relative_to(staging).as_posix()
+        if name not in files:
+            fsync(path)
+            if path.is_file():
+                side_files[name] = describe(path)
+    return replace(draft, files=files, side_files=side_files, pieces=pieces)

@@ -1,0 +1,71 @@
+"""The best checkpoint: tracking it, finding it again, and loading it at the end."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.errors import CheckpointError
+from paddle_resume.log import logger
+from paddle_resume.sharding_io import Restored, ShardingIO
+from paddle_resume.state import ranks
+from paddle_resume.store import manifest, names
+
+
+def track(args: Any, state: Any, metrics: dict[str, Any] | None, path: Path) -> None:
+    if metrics is None or args.metric_for_best_model is None:
+        return
+    name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+    if name not in metrics:
+        raise CheckpointError(f"--metric_for_best_model asks for {name}, and the evaluation gave {sorted(metrics)}.")
+    value, best = float(metrics[name]), state.best_metric
+    if (
+        best is None
+        or state.best_model_checkpoint is None
+        or (value > best if args.greater_is_better else value < best)
+    ):
+        state.best_metric, state.best_model_checkpoint = value, str(path)
+
+
+def describe(state: Any) -> dict[str, Any] | None:
+    """For the manifest: by name, so that the run's folder may move."""
+    if state.best_model_checkpoint is None:
+        return None
+    metric = None if state.best_metric is None else float(state.best_metric)
+    return {"name": Path(state.best_model_checkpoint).name, "metric": metric}
+
+
+def protected(args: Any, state: Any) -> list[str]:
+    best = state.best_model_checkpoint
+    return [Path(best).name] if best and Path(best).parent.resolve() == Path(args.output_dir).resolve() else []
+
+
+def find(restored: Restored, output_dir: Path) -> str | None:
+    """Where the checkpoint that was the best at the time of `restored` is now."""
+    best = restored.metadata.get("best")
+    if not best:
+        return None
+    path = ranks.gather(_search(best, restored, output_dir) if ranks.rank() == 0 else None)[0]
+    if path is None:
+        logger.warning(
+            f"The best checkpoint so far, {best['name']}, is neither beside {restored.path} nor in {output_dir}. "
+            "The next one that is evaluated takes its place."
+        )
+    return path
+
+
+def _search(best: dict[str, Any], restored: Restored, output_dir: Path) -> str | None:
+    step = names.step_of(best["name"])
+    if step is None:
+        return None
+    for path in (output_dir / best["name"], restored.path.parent / best["name"], restored.path):
+        with contextlib.suppress(CheckpointError):
+            # A folder of that name may come from another run.
+            found = manifest.read(path / names.MANIFEST)
+            if found.global_step == step and found.metadata.get("best") == best:
+                return str(path.with_name(path.name.removeprefix(names.REPLACED)))
+    return None
+
+
+def load(state: Any, io: ShardingIO) -> None:
+    logger.info(f"Loading the best model, {state.best_model_checkpoint} (score: {state.best_metric}).")
+    io.load(state.best_model_checkpoint, weights_only=True)

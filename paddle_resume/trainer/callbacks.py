@@ -1,0 +1,68 @@
+"""The state of callbacks, and of a criterion that has any."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import paddle
+from paddlenlp.trainer import EarlyStoppingCallback
+
+from paddle_resume.errors import listed
+from paddle_resume.log import logger
+
+_PREFIX = "callback/"
+_COUNTER = "early_stopping_patience_counter"
+
+
+class _Keeper(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _keeper(callback: Any) -> _Keeper | None:
+    if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+        return _Keeper(callback.state_dict, callback.load_state_dict)
+    if isinstance(callback, EarlyStoppingCallback):
+        return _Keeper(lambda: getattr(callback, _COUNTER), lambda count: setattr(callback, _COUNTER, count))
+    return None
+
+
+def _keepers(trainer: Any) -> dict[str, _Keeper]:
+    """By class name, numbered from the second of a class on."""
+    keepers = {}
+    seen: Counter[str] = Counter()
+    for callback in trainer.callback_handler.callbacks:
+        if keeper := _keeper(callback):
+            name = _PREFIX + type(callback).__name__
+            seen[name] += 1
+            keepers[name if seen[name] == 1 else f"{name}#{seen[name]}"] = keeper
+    if isinstance(criterion := trainer.criterion, paddle.nn.Layer) and criterion.state_dict():
+        keepers[_PREFIX + "criterion"] = _Keeper(criterion.state_dict, criterion.set_state_dict)
+    return keepers
+
+
+def capture(trainer: Any) -> dict[str, Any]:
+    return {name: keeper.get() for name, keeper in _keepers(trainer).items()}
+
+
+def restore(trainer: Any, saved: Mapping[str, Any]) -> None:
+    for name, keeper in _keepers(trainer).items():
+        if name in saved:
+            # A callback may keep what it is given and change it, and we may restore it a second time.
+            keeper.set(copy.deepcopy(saved[name]))
+
+
+def warn_unmatched(trainer: Any, saved: Mapping[str, Any]) -> None:
+    """Adding or removing a callback is a script's right, so it is no error."""
+    have = {name.removeprefix(_PREFIX) for name in saved if name.startswith(_PREFIX)}
+    want = {name.removeprefix(_PREFIX) for name in _keepers(trainer)}
+    if new := sorted(want - have):
+        logger.warning(f"The checkpoint holds no state for {listed(new)}, which will start afresh.")
+    if gone := sorted(have - want):
+        logger.warning(f"The checkpoint holds state for {listed(gone)}, which this run does not use.")
+
+
+def patience_is_spent(trainer: Any) -> bool:
+    stoppers = (each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback))
+    return any(getattr(stopper, _COUNTER) >= max(stopper.early_stopping_patience, 1) for stopper in stoppers)

@@ -1,0 +1,100 @@
+"""What the stock flags mean to us, and the flags that a checkpoint records."""
+
+import copy
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from paddle_resume.log import logger
+from paddle_resume.state.layout import unsupported
+
+_ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"
+_INERT = {
+    "unified_checkpoint": _ONE_FORMAT,
+    "save_sharded_model": _ONE_FORMAT,
+    "save_sharding_stage1_model_include_freeze_params": "frozen parameters are always saved, but for an adapter's base",
+    "load_sharded_model": "every checkpoint is resharded as it is loaded",
+    "force_reshard_pp": "every checkpoint is resharded as it is loaded",
+    "ordered_save_group_size": "all ranks write at once",
+    "save_on_each_node": "all ranks write to one output_dir, which they must share",
+    "pdc_download_ckpt": "nothing is downloaded",
+    "auto_parallel_resume_form_hybrid_parallel": "auto parallel is not supported",
+}
+_SECRET = re.compile(r"(^|_)(api_key|access_key|token|secret|password|proxy)$")
+# These differ between any two launches, or show in the layout.
+_NOISE = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
+
+
+def _words(value: Any) -> list[str]:
+    """A flag that the host leaves as one string or splits into a list, depending on other flags."""
+    return [str(word) for word in (value.replace(",", " ").split() if isinstance(value, str) else value or []) if word]
+
+
+def wants_background(args: Any) -> bool:
+    return bool(args.use_async_save) or "async_save" in _words(args.unified_checkpoint_config)
+
+
+def refuse_unsupported(args: Any) -> None:
+    """Before the host spends minutes on wrapping the model."""
+    stages = {stage.value for stage in args.sharding}
+    used = {
+        "auto parallel": args.enable_auto_parallel,
+        "tensor parallel": args.tensor_parallel_degree > 1,
+        "pipeline parallel": args.pipeline_parallel_degree > 1,
+        "sep or context parallel": max(args.sep_parallel_degree, args.context_parallel_degree) > 1,
+        "sharding stage 2": "stage2" in stages,
+        "sharding stage 3": "stage3" in stages,
+        "--flatten_param_grads": args.flatten_param_grads,
+    }
+    for name, is_used in used.items():
+        if is_used:
+            raise unsupported(name)
+
+
+def warn_inert(args: Any) -> None:
+    """Name, in one warning, every stock checkpoint flag that is set and has no effect."""
+    reasons = {f"--{name}": reason for name, reason in _INERT.items() if getattr(args, name, None)}
+    if options := [word for word in _words(args.unified_checkpoint_config) if word != "async_save"]:
+        reasons[f'--unified_checkpoint_config "{" ".join(options)}"'] = "weights and optimizer state are saved whole"
+    if args.ckpt_quant_stage != "O0":
+        reasons["--ckpt_quant_stage"] = "a quantized checkpoint could not resume exactly"
+    if args.output_signal_dir != args.output_dir:
+        reasons["--output_signal_dir"] = "a checkpoint is complete when it has its manifest.json"
+    if reasons:
+        lines = (f"{flag}: {reason}" for flag, reason in reasons.items())
+        logger.warning("\n  ".join(["These flags have no effect on checkpoints:", *lines]))
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, Enum):
+        value = value.value
+    if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        return value
+    if isinstance(value, str | float | os.PathLike):
+        return str(value).encode(errors="backslashreplace").decode()
+    if depth < 8 and isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if depth < 8 and isinstance(value, Mapping):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items() if not _SECRET.search(str(key))}
+    return f"<{type(value).__name__}>"
+
+
+def recorded(args: Any) -> dict[str, Any]:
+    """The flags as JSON, without credentials."""
+    flags: dict[str, Any] = _plain({field.name: getattr(args, field.name, None) for field in dataclasses.fields(args)})
+    return flags
+
+
+def without_secrets(args: Any) -> Any:
+    clean = copy.copy(args)
+    vars(clean).update(dict.fromkeys(filter(_SECRET.search, vars(args))))
+    return clean
+
+
+def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    names = [name for name in now if name in saved and name not in _NOISE]
+    return [f"--{name}: {saved[name]!r} -> {now[name]!r}" for name in names if saved[name] != now[name]]

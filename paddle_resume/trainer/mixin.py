@@ -1,0 +1,124 @@
+"""The Trainer mixin."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from paddlenlp.trainer.trainer_utils import IntervalStrategy, has_length
+
+from paddle_resume.data.cursor import Batching
+from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.data.samplers import DefaultSampler
+from paddle_resume.errors import CheckpointError, UnsupportedError, listed
+from paddle_resume.log import logger
+from paddle_resume.sharding_io import ShardingIO
+from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
+from paddle_resume.store.locate import Located
+from paddle_resume.trainer import flags, host, resume
+from paddle_resume.trainer.host import HostTrainer
+from paddle_resume.trainer.steering import Steering
+
+_FOLLOW_THE_FLAG: Any = object()
+
+
+class _Hooks(HostTrainer):
+    """The methods that scripts override. This class goes just above the host's, where every super() arrives."""
+
+    _steering: Steering | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with host.without_saver_pool():
+            super().__init__(*args, **kwargs)
+
+    def _get_train_sampler(self) -> DefaultSampler | None:
+        if self.train_dataset is None or not has_length(self.train_dataset):
+            return None
+        return DefaultSampler(self.train_dataset, _batching(self.args), self.args.seed)
+
+    def _save_checkpoint(self, model: Any, metrics: dict[str, Any] | None = None) -> None:
+        if self._steering is None:
+            raise CheckpointError("There is no checkpoint to save before train(). save_model() saves the weights.")
+        self.runtime_timer.start("checkpoint saving time")
+        self._steering.save(metrics)
+        self.runtime_timer.stop()
+
+
+class ResumeMixin:
+    """Gives a PaddleNLP Trainer exact, elastic and atomic checkpoints: `class Mine(ResumeMixin, SFTTrainer)`."""
+
+    args: Any
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not issubclass(cls, HostTrainer):
+            return
+        order = cls.__mro__
+        if order.index(HostTrainer) < order.index(ResumeMixin):
+            raise UnsupportedError(
+                f"{cls.__name__} lists ResumeMixin after its Trainer, where it has no effect. Put it first."
+            )
+        if order[order.index(HostTrainer) - 1] is not _Hooks:
+            trainers = [index for index, base in enumerate(cls.__bases__) if issubclass(base, HostTrainer)]
+            before, after = cls.__bases__[: trainers[-1] + 1], cls.__bases__[trainers[-1] + 1 :]
+            cls.__bases__ = (*(base for base in before if base is not HostTrainer), _Hooks, *after)
+
+    def train(self, resume_from_checkpoint: Any = _FOLLOW_THE_FLAG, *args: Any, **kwargs: Any) -> Any:
+        """Train, from a checkpoint if asked to. Returns once the last save is committed.
+
+        `resume_from_checkpoint` is "auto", True, False, None, or the folder of a checkpoint or of a
+        run. Without it, --resume_from_checkpoint decides.
+        """
+        if resume_from_checkpoint is _FOLLOW_THE_FLAG:
+            resume_from_checkpoint = self.args.resume_from_checkpoint
+        flags.refuse_unsupported(self.args)
+        flags.warn_inert(self.args)
+        _warn_bypassed(self)
+        located = resume.choose(self.args, resume_from_checkpoint)
+        with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
+            return super().train(None, *args, **kwargs)  # type: ignore[misc]
+
+
+class Trainer(ResumeMixin, HostTrainer):
+    """PaddleNLP's Trainer with `ResumeMixin`."""
+
+
+def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """By now the host has wrapped the model and the optimizer, so this is where they are restored."""
+    loop = host.Loop(*args, **kwargs)
+    if loop.len_dataloader == 0:
+        raise CheckpointError(
+            "An epoch has no batch: the dataset is empty, or smaller than the global batch while "
+            "--dataloader_drop_last is set. Use more data or a smaller batch."
+        )
+    io = ShardingIO(
+        trainer.model,
+        trainer.optimizer,
+        lr_scheduler=trainer.lr_scheduler,
+        scaler=trainer.scaler if trainer.do_grad_scaling else None,
+        timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
+    )
+    loader = ResumableLoader(loop.train_dataloader, _batching(trainer.args), trainer.args.seed)
+    resumed = resume.load(trainer, io, located, loader, loop)
+    if trainer.args.save_strategy != IntervalStrategy.NO:
+        io.prepare(trainer.args.output_dir)
+    trainer._steering = Steering(trainer, loop, io, loader, resumed)
+    return trainer._steering.run(host_loop)
+
+
+def _batching(args: Any) -> Batching:
+    return Batching(
+        batch_size=args.per_device_train_batch_size,
+        world_size=args.dataset_world_size,
+        rank=args.dataset_rank,
+        accumulation=args.gradient_accumulation_steps,
+        drop_last=bool(args.dataloader_drop_last),
+    )
+
+
+def _warn_bypassed(trainer: Any) -> None:
+    if bypassed := [name for name in host.BYPASSED if host.overrides(trainer, name)]:
+        logger.warning(
+            f"{type(trainer).__name__} overrides {listed(bypassed, most=len(bypassed))}, which paddle_resume's "
+            "checkpoints do not go through. To add files, override _save_checkpoint; to save and restore state, "
+            "give a callback state_dict and load_state_dict."
+        )

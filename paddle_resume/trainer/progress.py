@@ -1,0 +1,69 @@
+"""Where the training loop stands, as a checkpoint records it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from paddle_resume.data.cursor import Batching, Cursor
+from paddle_resume.state import rng
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What the batches of a step change before the optimizer runs, as it was before the first of them.
+
+    Their gradients are not saved. A checkpoint from the middle of a step resumes from here instead.
+    """
+
+    cursor: Cursor
+    generators: rng.States
+    running_values: dict[str, paddle.Tensor]
+    loss: paddle.Tensor
+    mean_loss: float = 0.0  # over all ranks; worked out only for a save
+
+
+@dataclass(frozen=True)
+class Progress:
+    cursor: Cursor
+    batching: Batching
+    dataset_length: int | None
+    epoch_ended: bool  # on_epoch_end has fired for the cursor's epoch
+    epoch_over: bool  # the loop takes no more batches from that epoch
+    epoch_at_begin: float  # state.epoch as on_epoch_begin saw it
+    steps_per_epoch: int
+    step_offset: int  # steps done, less the steps that this much data takes at the present batch size
+    trainer_state: dict[str, Any]
+    sums: dict[str, Any]
+    loss: paddle.Tensor  # this rank's since the last log
+    mean_loss: float  # the same over all ranks
+    tokens: dict[str, tuple[int, int]]  # this rank's count, and that of all ranks
+    mark: Mark | None
+
+    @property
+    def resume_cursor(self) -> Cursor:
+        return self.mark.cursor if self.mark else self.cursor
+
+    @property
+    def resumes_in_next_epoch(self) -> bool:
+        return self.epoch_over and self.mark is None
+
+    def to_extra(self) -> dict[str, Any]:
+        """Cursors are values of their own: ranks share them, so they are written once."""
+        loop = dict(vars(self))
+        cursors = [vars(loop.pop("cursor"))]
+        loop["batching"] = vars(self.batching)
+        if self.mark:
+            loop["mark"] = dict(vars(self.mark))
+            cursors.append(vars(loop["mark"].pop("cursor")))
+        return {"trainer/loop": loop, "trainer/cursors": cursors}
+
+    @classmethod
+    def from_extra(cls, extra: dict[str, Any]) -> "Progress | None":
+        if "trainer/loop" not in extra:
+            return None
+        loop = dict(extra["trainer/loop"])
+        cursors = [Cursor(**fields) for fields in extra["trainer/cursors"]]
+        loop["batching"] = Batching(**loop["batching"])
+        loop["mark"] = loop["mark"] and Mark(cursor=cursors[1], **loop["mark"])
+        return cls(cursor=cursors[0], **loop)

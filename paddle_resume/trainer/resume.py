@@ -1,0 +1,175 @@
+"""Choosing and loading a checkpoint, and working out how the run goes on from it."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.data.cursor import Cursor
+from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.errors import CheckpointError, IncompatibleCheckpointError, listed
+from paddle_resume.log import logger
+from paddle_resume.sharding_io import Restored, ShardingIO, loading
+from paddle_resume.state import ranks, rng
+from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
+from paddle_resume.store import catalog
+from paddle_resume.store.locate import Located
+from paddle_resume.trainer import best, callbacks, flags, host, request
+from paddle_resume.trainer.progress import Progress
+
+
+@dataclass(frozen=True)
+class Resumed:
+    progress: Progress  # translated to this run's ranks and batch size
+    callback_states: dict[str, Any]
+    generators: rng.States
+    max_steps: int
+    epochs: int  # of the whole run
+
+
+def choose(args: Any, value: object) -> Located:
+    """Resolve resume_from_checkpoint before anything slow happens."""
+    with ranks.together():
+        asked = request.parse(value, args.output_dir)
+    asks = ranks.gather(asked._replace(path=asked.path and asked.path.absolute()))
+    if other := next((rank for rank, ask in enumerate(asks) if ask != asks[0]), None):
+        raise CheckpointError(
+            f"The ranks disagree on resume_from_checkpoint: rank 0 asks for {asks[0]}, and rank {other} for "
+            f'{asks[other]}. Pass "auto", which is decided once for all.'
+        )
+    output_dir = Path(args.output_dir)
+    if asked.path is None:
+        with ranks.together():
+            if ranks.rank() == 0:
+                _warn_fresh(args, output_dir)
+        return Located([])
+    located = loading.find(
+        asked.path, weights_only=bool(args.ignore_load_lr_and_optim), missing_ok=asked.missing_ok, hint=output_dir
+    )
+    if not located.paths:
+        logger.info(f"{output_dir} holds no checkpoint. Starting fresh.")
+    return located
+
+
+def _warn_fresh(args: Any, output_dir: Path) -> None:
+    if request.parse(args.resume_from_checkpoint, output_dir).path is not None:
+        logger.warning(
+            f"--resume_from_checkpoint {args.resume_from_checkpoint} is ignored, because the script asked train() for "
+            "a fresh start. Call train() without an argument to follow the flag."
+        )
+    if found := [folder.name for folder in catalog.numbered_folders(output_dir)]:
+        logger.warning(
+            f"Starting fresh, although {output_dir} holds {listed(found)}. New saves may replace or rotate them. "
+            "To resume, pass --resume_from_checkpoint auto."
+        )
+
+
+def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
+    """Restore what need not wait for the loop. None if training starts at step 0."""
+    args = trainer.args
+    if args.ignore_load_lr_and_optim:
+        if weights := io.load(located, weights_only=True):
+            logger.info(f"Loaded only the weights of {weights.path}. Training starts at step 0.")
+        return None
+    restored = io.load(located, check=functools.partial(_check, args, loader))
+    if restored is None:
+        return None
+    generators = rng.capture()
+    host.after_load(trainer)
+    saved = _progress(restored)
+    known = {field.name for field in dataclasses.fields(trainer.state)}
+    vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
+    trainer.state.best_model_checkpoint = best.find(restored, Path(args.output_dir))
+
+    progress = _on_these_ranks(saved, restored)
+    progress = _at_epoch_start(progress, loop) if args.ignore_data_skip else _in_these_batches(progress, loader, loop)
+    offset = progress.step_offset
+    max_steps, epochs = loop.max_steps, loop.num_train_epochs
+    if args.max_steps <= 0:
+        max_steps += offset
+    elif loop.len_dataloader is not None:
+        epochs = -((offset - max_steps) // loop.num_update_steps_per_epoch)
+    _move_schedule(trainer, restored, saved.step_offset, offset)
+
+    if ranks.rank() == 0:
+        _report(trainer, restored, io, saved, max_steps, loader.batching.global_batch)
+        callbacks.warn_unmatched(trainer, restored.extra)
+    return Resumed(progress, restored.extra, generators, max_steps, epochs)
+
+
+def _progress(restored: Restored) -> Progress:
+    progress = Progress.from_extra(restored.extra)
+    if progress is None:
+        raise IncompatibleCheckpointError(
+            f"{restored.path} was saved by ShardingIO alone, and has no Trainer's progress. {WEIGHTS_ONLY_ADVICE}"
+        )
+    return progress
+
+
+def _check(args: Any, loader: ResumableLoader, restored: Restored) -> None:
+    progress = _progress(restored)
+    if not args.ignore_data_skip:
+        loader.check(progress.resume_cursor, progress.dataset_length, epoch_over=progress.resumes_in_next_epoch)
+
+
+def _on_these_ranks(saved: Progress, restored: Restored) -> Progress:
+    """On another number of ranks, all have got rank 0's values. Keep the averages and totals right."""
+    count = ranks.world_size()
+    if restored.layout is None or restored.layout.world_size == count:
+        return saved
+    loss = saved.loss * 0 + saved.mean_loss
+    tokens = {name: ((total + ranks.rank()) // count, total) for name, (_, total) in saved.tokens.items()}
+    mark = saved.mark and replace(saved.mark, generators={}, loss=saved.mark.loss * 0 + saved.mark.mean_loss)
+    return replace(saved, loss=loss, tokens=tokens, mark=mark)
+
+
+def _at_epoch_start(saved: Progress, loop: host.Loop) -> Progress:
+    """The stock meaning of --ignore_data_skip."""
+    epoch = max(saved.trainer_state["global_step"] - saved.step_offset, 0) // loop.num_update_steps_per_epoch
+    return replace(saved, cursor=Cursor(epoch), mark=None, epoch_ended=True, epoch_over=False)
+
+
+def _in_these_batches(saved: Progress, loader: ResumableLoader, loop: host.Loop) -> Progress:
+    """The cursor counts samples. Work out the batches and steps that this makes now."""
+    now, per_epoch = loader.batching, loop.num_update_steps_per_epoch
+    if saved.batching.width != now.width:
+        mark = saved.mark and replace(saved.mark, cursor=loader.recounted(saved.mark.cursor))
+        saved = replace(saved, cursor=loader.recounted(saved.cursor), mark=mark)
+    if loop.len_dataloader is None or (saved.batching.global_batch, saved.steps_per_epoch) == (
+        now.global_batch,
+        per_epoch,
+    ):
+        return saved
+    cursor = saved.resume_cursor
+    batches_left = 0 if saved.resumes_in_next_epoch else loop.len_dataloader - loader.recounted(cursor).batches
+    steps_left = max(batches_left, 0) // min(now.accumulation, loop.len_dataloader)
+    return replace(
+        saved, step_offset=saved.trainer_state["global_step"] - ((cursor.epoch + 1) * per_epoch - steps_left)
+    )
+
+
+def _move_schedule(trainer: Any, restored: Restored, saved_offset: int, offset: int) -> None:
+    """In a run set in epochs, the host lays its schedule over the steps at the present batch size."""
+    was_in_epochs = restored.metadata["arguments"]["max_steps"] <= 0
+    shift = saved_offset * was_in_epochs - offset * (trainer.args.max_steps <= 0)
+    if shift and host.has_own_schedule(trainer):
+        trainer.lr_scheduler.step(max(trainer.lr_scheduler.last_epoch + shift, 0))
+
+
+def _report(trainer: Any, restored: Restored, io: ShardingIO, saved: Progress, max_steps: int, batch: int) -> None:
+    cursor = saved.resume_cursor
+    place = f"{cursor.samples:,} of them in epoch {cursor.epoch + 1}"
+    if trainer.args.ignore_data_skip:
+        place += "; with --ignore_data_skip, an epoch starts over"
+    changed = flags.changes(restored.metadata["arguments"], flags.recorded(trainer.args))
+    lines = [
+        f"Resuming from {restored.path}",
+        f"step: {restored.step:,} of {max_steps:,}",
+        f"samples consumed: {trainer.state.consumed_samples:,} ({place})",
+        f"layout: {restored.layout} -> {io.layout}",
+        f"global batch: {saved.batching.global_batch} -> {batch}",
+        "changed flags, whose new values apply:" if changed else "changed flags: none",
+        *(f"  {line}" for line in changed),
+    ]
+    logger.info("\n  ".join(lines))

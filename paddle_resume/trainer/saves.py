@@ -1,0 +1,90 @@
+"""The Trainer's saves, and what scripts and reporters expect around them."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.sharding_io import ShardingIO
+from paddle_resume.state import ranks
+from paddle_resume.store import names
+from paddle_resume.trainer import best, callbacks, flags, host
+from paddle_resume.trainer.progress import Progress
+
+
+class Saves:
+    def __init__(self, trainer: Any, io: ShardingIO) -> None:
+        self._trainer = trainer
+        self._io = io
+        self._waiting: list[Callable[[], object]] = []  # on_save calls that need the committed folder
+        self._lent: Path | None = None
+
+    def save(self, metrics: dict[str, Any] | None, progress: Callable[[], Progress], *, in_loop: bool) -> None:
+        trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
+        self.wait()
+        best.track(args, state, metrics, Path(args.output_dir, names.checkpoint_name(state.global_step)))
+        reached = progress()
+        with ranks.together():
+            extra = reached.to_extra() | callbacks.capture(trainer)
+        cursor = reached.resume_cursor
+        path = self._io.save(
+            args.output_dir,
+            state.global_step,
+            extra=extra,
+            metadata={
+                "cursor": {"epoch": cursor.epoch, "samples": cursor.samples, "order": cursor.kind},
+                "consumed_samples": state.consumed_samples,
+                "best": best.describe(state),
+                "arguments": flags.recorded(args),
+            },
+            weights_only=bool(args.ignore_save_lr_and_optim),
+            background=in_loop and flags.wants_background(args),
+            defer_optimizer_copy=True,
+            total_limit=args.save_total_limit,
+            keep=best.protected(args, state),
+            write_files=functools.partial(host.write_side_files, trainer),
+        )
+        # The stock Trainer has made the folder by now, and scripts write to it without asking.
+        if self._io.saving and any(ranks.gather(self._script_may_write())):
+            path.mkdir(exist_ok=True)
+            self._lent = path
+
+    def _script_may_write(self) -> bool:
+        hooks = (each.on_save for each in self._trainer.callback_handler.callbacks)
+        own_hook = any(not getattr(hook, "__module__", "").startswith("paddlenlp.") for hook in hooks)
+        return own_hook or any(host.overrides(self._trainer, name) for name in host.SAVE_CALLERS)
+
+    def on_save(self, call_event: Callable[[], Any]) -> Any:
+        """Fire on_save now, but for reporters that would read a folder that is not there yet."""
+        handler = self._trainer.callback_handler
+        everyone = handler.callbacks
+        readers = [each for each in everyone if isinstance(each, host.FOLDER_READERS)]
+        if not (readers and self._io.saving):
+            return call_event()
+        then = (self._trainer.args, copy.deepcopy(self._trainer.state), copy.copy(self._trainer.control))
+        self._waiting = [functools.partial(reader.on_save, *then, model=handler.model) for reader in readers]
+        handler.callbacks = [each for each in everyone if each not in readers]
+        try:
+            return call_event()
+        finally:
+            handler.callbacks = everyone
+
+    def after_step(self) -> None:
+        """Hear of a commit or a failure. This costs a small collective only while a save is in flight."""
+        committed = self._io.poll()
+        self._take_back_folder()
+        while committed and self._waiting:
+            self._waiting.pop(0)()
+
+    def wait(self) -> None:
+        self._io.wait()
+        self.after_step()
+
+    def _take_back_folder(self) -> None:
+        # The poll before this showed that every rank is through on_save.
+        if self._lent is not None and ranks.rank() == 0:
+            with contextlib.suppress(OSError):
+                self._lent.rmdir()
+        self._lent = None

@@ -1,0 +1,220 @@
+"""Steering the host's training loop from outside. The host is told that nothing is being resumed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import paddle
+
+from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.log import logger
+from paddle_resume.sharding_io import ShardingIO
+from paddle_resume.state import ranks, rng
+from paddle_resume.trainer import best, callbacks, host
+from paddle_resume.trainer.progress import Mark, Progress
+from paddle_resume.trainer.resume import Resumed
+from paddle_resume.trainer.saves import Saves
+from paddle_resume.trainer.tracker import Tracker
+
+
+class Steering:
+    """One call of the host's loop. It stands in for the loader, and sees every event before the callbacks."""
+
+    def __init__(
+        self, trainer: Any, loop: host.Loop, io: ShardingIO, loader: ResumableLoader, resumed: Resumed | None
+    ) -> None:
+        self._trainer = trainer
+        self._loop = loop
+        self._io = io
+        self._loader = loader
+        self._resumed = resumed
+        self._saves = Saves(trainer, io)
+        self._tracker = Tracker(trainer, loop, loader, resumed.progress if resumed else None)
+        self._epochs = resumed.epochs if resumed else loop.num_train_epochs
+        self._next_epoch = 0
+        self._running = False
+        self._muted: set[str] = set()  # events that the callbacks have had already
+        self._closing = False  # between on_epoch_end and the logging, evaluation and saving after it
+        self._after_redo: Callable[[], None] | None = None  # set while left-over batches are done again
+        self._hidden = contextlib.ExitStack()
+
+    def run(self, host_loop: Callable[..., Any]) -> Any:
+        loop = replace(
+            self._loop,
+            train_dataloader=self,
+            max_steps=self._resumed.max_steps if self._resumed else self._loop.max_steps,
+            num_train_epochs=host.LateEpochs(self._start),
+        )
+        with (
+            host.wrapped(self._trainer.callback_handler, "call_event", self._call_event),
+            host.wrapped(self._trainer, "_maybe_log_save_evaluate", self._log_save_evaluate),
+            contextlib.closing(self._io),
+            contextlib.closing(self._loader),
+            self._hidden,
+        ):
+            try:
+                return host_loop(*vars(loop).values())
+            finally:
+                self._running = False
+
+    def save(self, metrics: dict[str, Any] | None) -> None:
+        self._saves.save(metrics, self._tracker.progress, in_loop=self._running)
+
+    # The loader, as the host sees it.
+
+    def __len__(self) -> int:
+        return len(self._loader.original)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._tracker.epoch_ended = False
+        self._tracker.before_batch()
+        for batch in self._loader:
+            self._tracker.batch_handed_out()
+            yield batch
+            self._tracker.before_batch()
+            if self._after_redo and self._redo_is_done():
+                return
+
+    # Events.
+
+    def _call_event(
+        self, call: Callable[..., Any], event: str, args: Any, state: Any, control: Any, **more: Any
+    ) -> Any:
+        self._hidden.close()
+        if event in self._muted:
+            self._muted.remove(event)
+            return control
+        fire = functools.partial(call, event, args, state, control, **more)
+        match event:
+            case "on_train_begin":
+                state.num_train_epochs = self._epochs
+                self._tracker.show_saved_place()
+                self._trainer.callback_handler.train_dataloader = self._loader.original
+            case "on_epoch_begin":
+                self._tracker.epoch_at_begin = state.epoch
+                self._loader.begin_epoch(self._next_epoch)
+                self._next_epoch += 1
+            case "on_optimizer_begin":
+                self._io.wait_for_copy()
+            case "on_step_end":
+                # At another batch size, left-over batches may make up a step. The epoch then ends as any other.
+                self._after_redo = None
+                self._tracker.show_place()
+            case "on_epoch_end":
+                self._loader.end_epoch()
+                self._tracker.epoch_ended = self._closing = True
+                if self._after_redo:
+                    return control
+            case "on_save":
+                return self._saves.on_save(fire)
+        return fire()
+
+    def _log_save_evaluate(
+        self, original: Callable[..., None], loss: paddle.Tensor, model: Any, epoch: int, *args: Any, **kwargs: Any
+    ) -> None:
+        self._tracker.loss = loss
+        if not self._closing:
+            # The host comes here without on_step_end for the steps of --skip_data_intervals.
+            self._tracker.show_place()
+        if self._closing and self._after_redo:
+            self._after_redo()
+            self._after_redo = None
+        else:
+            original(loss, model, self._next_epoch - 1, *args, **kwargs)
+            self._saves.after_step()
+        closed, self._closing = self._closing, False
+        if closed and self._running and self._is_last_epoch():
+            self._finish()
+
+    def _is_last_epoch(self) -> bool:
+        return bool(self._trainer.control.should_training_stop) or self._next_epoch >= self._epochs
+
+    # The two ends of the loop.
+
+    def _start(self, loss: paddle.Tensor) -> int:
+        """Returns the number of epochs that the host is to run."""
+        self._tracker.loss = loss
+        epochs = max(self._resume(self._resumed) if self._resumed else self._epochs, 0)
+        self._running = True
+        if not epochs:
+            self._finish()
+        return int(epochs)
+
+    def _finish(self) -> None:
+        self._saves.wait()
+        self._running = False
+        args, state = self._trainer.args, self._trainer.state
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            best.load(state, self._io)
+            # The host would now look for files of its own format. The next event brings the flag back.
+            args.load_best_model_at_end = False
+            self._hidden.callback(setattr, args, "load_best_model_at_end", True)
+
+    # Resuming.
+
+    def _resume(self, resumed: Resumed) -> int:
+        trainer, saved = self._trainer, resumed.progress
+        self._tracker.restore_sums(saved)
+        callbacks.restore(trainer, resumed.callback_states)
+        finished = trainer.state.global_step >= resumed.max_steps or callbacks.patience_is_spent(trainer)
+        cursor = self._loader.cursor = saved.cursor if finished else saved.resume_cursor
+        self._next_epoch = cursor.epoch
+        inside = bool(cursor.order) and not finished and not saved.resumes_in_next_epoch
+        unclosed = bool(cursor.order) and not saved.epoch_ended
+
+        if not finished:
+            with ranks.together():
+                self._loader.catch_up(epoch_over=saved.resumes_in_next_epoch)
+        if inside or unclosed:
+            self._repeat_epoch_begin(saved)
+            with ranks.together():
+                inside = inside and self._loader.reopen()
+            callbacks.restore(trainer, resumed.callback_states)
+        # Only now, since everything above may draw random numbers.
+        rng.restore(resumed.generators)
+        if saved.mark and not finished and (inside or not saved.epoch_over):
+            self._go_back_to_mark(resumed, saved.mark)
+
+        if inside:
+            self._muted.add("on_epoch_begin")
+            return resumed.epochs - cursor.epoch
+        self._next_epoch = cursor.epoch + bool(cursor.order)
+        if unclosed:
+            self._close_epoch()
+        if finished:
+            logger.info(f"The run had ended at step {trainer.state.global_step}. There is nothing left to train.")
+        return 0 if finished or trainer.control.should_training_stop else resumed.epochs - self._next_epoch
+
+    def _repeat_epoch_begin(self, saved: Progress) -> None:
+        """Callbacks set up the epoch here. They see the state.epoch that they saw the first time."""
+        trainer = self._trainer
+        reached, trainer.state.epoch = trainer.state.epoch, saved.epoch_at_begin
+        trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+        trainer.state.epoch = reached
+
+    def _close_epoch(self) -> None:
+        """What the host does after an epoch's last batch. It cannot be given an epoch without one."""
+        trainer, loop = self._trainer, self._loop
+        trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+        trainer._maybe_log_save_evaluate(self._tracker.loss, loop.model, 0, loop.ignore_keys_for_eval, inputs=None)
+
+    def _go_back_to_mark(self, resumed: Resumed, mark: Mark) -> None:
+        """The host carries the gradients of left-over batches into the next epoch: compute them again."""
+        return_to_save = self._tracker.go_to_mark(resumed.progress, mark)
+
+        def after_redo() -> None:
+            # The saved state includes on_epoch_end and the evaluation, so those are not repeated.
+            return_to_save()
+            callbacks.restore(self._trainer, resumed.callback_states)
+            rng.restore(resumed.generators)
+
+        if resumed.progress.epoch_over:
+            self._after_redo = after_redo
+
+    def _redo_is_done(self) -> bool:
+        """A callback may have ended the epoch before its data did."""
+        assert self._resumed is not None
+        reached = self._resumed.progress.cursor
+        return not reached.exhausted and self._loader.cursor.samples >= reached.samples

@@ -1,0 +1,120 @@
+"""Keeping track of where the loop stands, and putting it back there."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import paddle
+
+from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.state import ranks, rng
+from paddle_resume.state.model import ModelState
+from paddle_resume.trainer import host
+from paddle_resume.trainer.progress import Mark, Progress
+
+# The host sets these anew for each run and rank.
+_NOT_SAVED = (
+    "max_steps",
+    "num_train_epochs",
+    "is_local_process_zero",
+    "is_world_process_zero",
+    "best_model_checkpoint",
+)
+
+
+class Tracker:
+    def __init__(self, trainer: Any, loop: host.Loop, loader: ResumableLoader, saved: Progress | None) -> None:
+        self._trainer = trainer
+        self._loop = loop
+        self._loader = loader
+        self._saved = saved
+        self._model = ModelState(trainer.model)
+        self._has_running_values = bool(self._model.running_values())
+        self._first = (trainer.state.global_step, trainer.state.consumed_samples)
+        self._mark: Mark | None = None
+        self._handed_out_at: int | None = None  # the global step when the last batch was handed out
+        self.loss = paddle.to_tensor(0.0)  # the host's running sum
+        self.epoch_at_begin = saved.epoch_at_begin if saved else 0.0
+        self.epoch_ended = saved.epoch_ended if saved else False
+
+    @property
+    def _inside_step(self) -> bool:
+        return bool(self._handed_out_at == self._trainer.state.global_step)
+
+    def before_batch(self) -> None:
+        if self._trainer.args.gradient_accumulation_steps > 1 and not self._inside_step:
+            self._mark = Mark(self._loader.cursor, rng.capture(), self._running_values(), self.loss.clone())
+
+    def batch_handed_out(self) -> None:
+        self._handed_out_at = self._trainer.state.global_step
+
+    def show_place(self) -> None:
+        """The host counts epochs and samples as if the run had begun with this call."""
+        args, state, cursor = self._trainer.args, self._trainer.state, self._loader.cursor
+        batches = self._loop.len_dataloader or args.max_steps * args.gradient_accumulation_steps
+        state.epoch = cursor.epoch + cursor.batches / batches
+        global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
+        first_step, first_samples = self._first
+        state.consumed_samples = first_samples + (state.global_step - first_step) * global_batch
+
+    def show_saved_place(self) -> None:
+        if self._saved:
+            self._trainer.state.epoch = self._saved.trainer_state["epoch"]
+            self._trainer.state.consumed_samples = self._saved.trainer_state["consumed_samples"]
+
+    def progress(self) -> Progress:
+        """Collective."""
+        trainer, cursor = self._trainer, self._loader.cursor
+        mark = self._mark if self._inside_step else None
+        counts = {name: int(getattr(trainer, name)) for name in host.TOKEN_COUNTS if hasattr(trainer, name)}
+        everyone = ranks.gather((float(self.loss), float(mark.loss) if mark else 0.0, counts))
+        losses, mark_losses, all_counts = zip(*everyone, strict=True)
+        is_over = cursor.exhausted or bool(trainer.control.should_epoch_stop)
+        return Progress(
+            cursor=cursor,
+            batching=replace(self._loader.batching, rank=0),
+            dataset_length=self._loader.dataset_length,
+            epoch_ended=self.epoch_ended,
+            epoch_over=is_over and (mark is None or (bool(mark.cursor.order) and mark.cursor.epoch == cursor.epoch)),
+            epoch_at_begin=self.epoch_at_begin,
+            steps_per_epoch=self._loop.num_update_steps_per_epoch,
+            step_offset=self._saved.step_offset if self._saved else 0,
+            trainer_state={name: value for name, value in vars(trainer.state).items() if name not in _NOT_SAVED},
+            sums={name: getattr(trainer, name, 0) for name in host.SUMS},
+            loss=self.loss,
+            mean_loss=fmean(losses),
+            tokens={name: (count, sum(each[name] for each in all_counts)) for name, count in counts.items()},
+            mark=mark and replace(mark, mean_loss=fmean(mark_losses)),
+        )
+
+    def restore_sums(self, saved: Progress) -> None:
+        for name in host.SUMS:
+            setattr(self._trainer, name, saved.sums[name])
+        for name in host.TOKEN_COUNTS:
+            if name in saved.tokens and hasattr(self._trainer, name):
+                setattr(self._trainer, name, paddle.to_tensor(saved.tokens[name][0]))
+        paddle.assign(saved.loss, self.loss)
+
+    def go_to_mark(self, saved: Progress, mark: Mark) -> Callable[[], None]:
+        """Undo what the batches of an unfinished step did. Returns a function that goes back to the save."""
+        at_save = self._running_values()
+        self._set_running_values(mark.running_values)
+        paddle.assign(mark.loss, self.loss)
+        rng.restore(mark.generators)
+
+        def return_to_save() -> None:
+            self._set_running_values(at_save)
+            self.restore_sums(saved)
+
+        return return_to_save
+
+    def _running_values(self) -> dict[str, paddle.Tensor]:
+        if not self._has_running_values:
+            return {}
+        return {name: tensor.detach().clone() for name, tensor in self._model.running_values().items()}
+
+    def _set_running_values(self, values: Mapping[str, paddle.Tensor]) -> None:
+        for name, tensor in self._model.running_values().items():
+            if name in values:
+                tensor.set_value(values[name])

@@ -1,0 +1,121 @@
+import random
+
+import numpy as np
+import paddle
+from paddlenlp.utils.batch_sampler import DistributedBatchSampler as PretrainingSampler
+
+
+def sample(index, noisy=False):
+    x = np.random.RandomState(index).randn(4).astype("float32")
+    labels = x[:1] * x[1:2]
+    if noisy:
+        x += np.float32(0.1 * (random.random() + np.random.rand()))
+    return {"x": x, "labels": labels, "index": index}
+
+
+class Points(paddle.io.Dataset):
+    def __init__(self, length=22, noisy=False):
+        self.length, self.noisy, self.reads = length, noisy, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return sample(index, self.noisy)
+
+
+class Tokens(Points):
+    def __getitem__(self, index):
+        tokens = np.random.RandomState(index).randint(1, 32, 9)
+        return {"input_ids": tokens[:-1], "labels": tokens[1:], "index": index}
+
+
+class Stream(paddle.io.IterableDataset):
+    """Split between workers, and in another order each time that this object is iterated."""
+
+    def __init__(self, length=22, noisy=False):
+        self.length, self.noisy, self.passes, self.reads = length, noisy, 0, []
+
+    def order(self):
+        worker = paddle.io.get_worker_info()
+        order = np.random.RandomState(self.passes).permutation(self.length).tolist()
+        return order[worker.id :: worker.num_workers] if worker else order
+
+    def __iter__(self):
+        for index in self.order():
+            self.reads.append(index)
+            yield sample(index, self.noisy)
+        self.passes += 1
+
+
+class Stateful(Stream):
+    """Turns to its next pass by itself when it runs out."""
+
+    position = 0
+
+    def __iter__(self):
+        for index in self.order()[self.position :]:
+            self.reads.append(index)
+            self.position += 1
+            yield sample(index, self.noisy)
+        self.passes, self.position = self.passes + 1, 0
+
+    def state_dict(self):
+        return {"passes": self.passes, "position": self.position}
+
+    def load_state_dict(self, state):
+        self.passes, self.position = state["passes"], state["position"]
+
+
+class Restarting(Stateful):
+    """Starts over on every iteration, but for the first after a load. Its state stays at the end."""
+
+    loaded = False
+
+    def __iter__(self):
+        self.position, self.loaded = self.position * self.loaded, False
+        for index in self.order()[self.position :]:
+            self.position += 1
+            yield sample(index, self.noisy)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.loaded = True
+
+
+def collate(samples):
+    return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def noisy_collate(samples):
+    batch = collate(samples)
+    batch["x"] += np.float32(0.1 * (random.random() + np.random.rand()))
+    return batch
+
+
+class InPlaceSampler(paddle.io.BatchSampler):
+    """Each epoch shuffles the last one's order, with the global generator, and goes on drawing."""
+
+    def __init__(self, dataset, batch_size, rank, world):
+        self.indices, self.batch_size = list(range(len(dataset)))[rank::world], batch_size
+
+    def __len__(self):
+        return -(-len(self.indices) // self.batch_size)
+
+    def __iter__(self):
+        np.random.shuffle(self.indices)
+        for start in range(0, len(self.indices), self.batch_size):
+            batch = self.indices[start : start + self.batch_size]
+            yield random.sample(batch, len(batch))
+
+
+def make_sampler(kind, dataset, args):
+    size, drop = args.per_device_train_batch_size, args.dataloader_drop_last
+    ranks = {"num_replicas": args.dataset_world_size, "rank": args.dataset_rank}
+    return {
+        "paddle": lambda: paddle.io.DistributedBatchSampler(dataset, size, shuffle=True, drop_last=drop, **ranks),
+        "pretraining": lambda: PretrainingSampler(dataset, size, drop_last=drop, **ranks),
+        "random": lambda: paddle.io.BatchSampler(dataset, shuffle=True, batch_size=size, drop_last=drop),
+        "unknown": lambda: InPlaceSampler(dataset, size, args.dataset_rank, args.dataset_world_size),
+    }[kind]()
