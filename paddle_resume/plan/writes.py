@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -24,10 +24,11 @@ class Listing:
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of a plan. Both map a position in its listing to the piece as it is stored."""
+    """One rank's part of a plan. Positions are those in its listing, and pieces are as they are stored."""
 
-    writes: dict[int, Piece]
-    compares: dict[int, Piece]  # settled anew at each save, by `choose_copies`
+    writes: dict[int, Piece] = field(default_factory=dict)
+    compares: dict[int, Piece] = field(default_factory=dict)  # settled anew at each save, by `choose_copies`
+    preferred: dict[Piece, int] = field(default_factory=dict)  # who writes each of those, if its copy is the common one
 
 
 def ambiguous_experts(pieces: Iterable[Piece]) -> set[str]:
@@ -59,19 +60,19 @@ def plan_writes(listings: Sequence[Listing]) -> list[Share]:
     if fault := first_coverage_fault(holders):
         raise SaveError(f"Cannot save: {fault}. Every rank must build the same model and optimizer.")
 
-    shares = [Share({}, {}) for _ in listings]
+    shares = [Share() for _ in listings]
     loads = [0] * len(listings)
     # Pieces that leave no choice go first, then the large ones, so that the small ones even things out.
     for piece in sorted(holders, key=lambda piece: (len(holders[piece]) > 1, -piece.nbytes)):
         places = holders[piece]
+        writer = min(places, key=loads.__getitem__)
+        loads[writer] += piece.nbytes
         if piece in drifting and len(places) > 1:
-            writer = min(places)
             for rank, position in places.items():
                 shares[rank].compares[position] = piece
+                shares[rank].preferred[piece] = writer
         else:
-            writer = min(places, key=loads.__getitem__)
             shares[writer].writes[places[writer]] = piece
-        loads[writer] += piece.nbytes
     return shares
 
 
@@ -82,16 +83,17 @@ def first_coverage_fault(pieces: Iterable[Piece]) -> str | None:
     return next(filter(None, map(coverage_fault, tensors.values())), None)
 
 
-def choose_copies(digests: Sequence[Mapping[K, int]], rank: int) -> dict[K, int | None]:
+def choose_copies(digests: Sequence[Mapping[K, int]], rank: int, preferred: Mapping[K, int]) -> dict[K, int | None]:
     """What `rank` writes of the things that were compared, each with its value for `Piece.rank`.
 
-    The first holder writes the common copy. Any other writes its own only if that differs.
+    The first holder's copy is the common one, and is written once. A rank whose copy differs writes its own.
     """
     chosen: dict[K, int | None] = {}
     for key, digest in digests[rank].items():
         first = next(holder for holder, held in enumerate(digests) if key in held)
-        if first == rank:
-            chosen[key] = None
-        elif digest != digests[first][key]:
+        common, writer = digests[first][key], preferred.get(key, first)
+        if digest != common:
             chosen[key] = rank
+        elif rank == (writer if digests[writer][key] == common else first):
+            chosen[key] = None
     return chosen

@@ -12,17 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
-import xxhash
-from msgspec.structs import replace
 
 from paddle_resume.errors import SaveError
 from paddle_resume.plan.layout import Layout
-from paddle_resume.plan.pieces import Piece
-from paddle_resume.plan.writes import Listing, Share, choose_copies, plan_writes
 from paddle_resume.sharding_io.buffers import Buffers
+from paddle_resume.sharding_io.planner import Planner
 from paddle_resume.state import ranks
-from paddle_resume.state.tensors import Live, as_raw, host_bytes
+from paddle_resume.state.tensors import as_raw, host_bytes
 from paddle_resume.state.training import TrainingState
 from paddle_resume.store import catalog, commit, names, values
 from paddle_resume.store.manifest import Manifest
@@ -71,8 +67,7 @@ class Saver:
         self._timeout = timeout
         self._damaged = damaged
         self._sequences: dict[Path, int] = {}  # the last number given out in each run's folder
-        self._listing: Listing | None = None
-        self._share = Share({}, {})
+        self._planner = Planner(layout)
         self._buffers = Buffers()
         self._writer: Writer | None = None
 
@@ -105,7 +100,7 @@ class Saver:
             blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
             optimizer = None if request.weights_only else optimizer
             lives = self._state.weights() + (optimizer.listing() if optimizer else [])
-        lives, small = self._plan(lives, blobs)
+        lives, small = self._planner.share(lives, blobs)
 
         opened = None
         with _writing(request.run):
@@ -133,28 +128,6 @@ class Saver:
         if not background:
             self.wait()
         return request.target
-
-    def _plan(self, lives: list[Live], blobs: dict[str, bytes]) -> tuple[list[Live], list[Payload]]:
-        """The tensors and the encoded values that this rank writes."""
-        listing = Listing(
-            tuple(live.piece for live in lives), frozenset(live.piece.key for live in lives if live.may_drift)
-        )
-        if any(ranks.gather(listing != self._listing)):
-            self._share = plan_writes(ranks.gather(listing))[ranks.rank()]
-            self._listing = listing
-        mine = [lives[position]._replace(piece=piece) for position, piece in self._share.writes.items()]
-
-        compared = {piece: lives[position] for position, piece in self._share.compares.items()}
-        digests: dict[Piece | str, int] = {name: xxhash.xxh3_64_intdigest(blob) for name, blob in blobs.items()}
-        digests |= {piece: xxhash.xxh3_64_intdigest(host_bytes(live.tensor).data) for piece, live in compared.items()}
-        small = []
-        for key, owner in choose_copies(ranks.gather(digests), ranks.rank()).items():
-            if isinstance(key, Piece):
-                mine.append(compared[key]._replace(piece=replace(key, rank=owner)))
-            else:
-                data = np.frombuffer(blobs[key], np.uint8)
-                small.append(Payload(Piece("state", key, "U8", data.shape, rank=owner), data.view))
-        return mine, small
 
     def _commit_plan(self, request: Request, folder: Path, optimizer: str | None) -> Commit:
         try:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+import xxhash
 from numpy.typing import NDArray
 
 from paddle_resume.errors import UnsupportedError
@@ -13,6 +14,7 @@ from paddle_resume.store.values import RawTensor
 
 # Up to this many elements, a tensor is cheap enough to compare between ranks at every save.
 SMALL = 1 << 16
+_SAMPLE = 1 << 12
 
 # Paddle's name, the safetensors name, and the numpy type in which Paddle passes the bits.
 _TYPES = (
@@ -72,6 +74,14 @@ def host_bytes(tensor: paddle.Tensor) -> Bytes:
     else:
         array = np.ascontiguousarray(tensor.numpy())
     return array.reshape(-1).view(np.uint8)
+
+
+def digest(live: Live) -> int:
+    """A hash for comparing replicas. Of a large tensor that should not drift, it takes evenly spread elements."""
+    tensor = live.tensor.detach()
+    if not live.may_drift:
+        tensor = tensor.reshape([-1])[:: tensor.size // _SAMPLE | 1]
+    return xxhash.xxh3_64_intdigest(host_bytes(tensor).data)
 
 
 def _array(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -1,4 +1,15 @@
+from safetensors.numpy import load_file
+
+
 def flip_bit(path, position, bit=0):
     data = bytearray(path.read_bytes())
     data[position] ^= 1 << bit
     path.write_bytes(data)
+
+
+def saved_tensors(checkpoint):
+    """Through the safetensors library, and failing if any tensor is there twice."""
+    files = [*checkpoint.glob("model-*"), *checkpoint.glob("optimizer-*")]
+    pairs = [pair for file in files for pair in load_file(file).items()]
+    assert len(pairs) == len(dict(pairs))
+    return dict(pairs)

@@ -69,9 +69,9 @@ class Half(Smooth):
 class Experts(nn.Layer):
     """Six experts over `degree` ranks. Gloo has no all-to-all, so each rank routes to its own."""
 
-    def __init__(self, numbering, rank=0, degree=1):
+    def __init__(self, numbering, rank=0, degree=1, width=8):
         super().__init__()
-        self.shared = nn.Linear(4, 8)
+        self.shared = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 8))
         self.last = nn.Linear(8, 1)
         self.experts = nn.LayerList()
         self.register_buffer("routed", paddle.zeros([1]))

@@ -43,6 +43,9 @@ class Result:
     train_loss: float = 0.0
     trainer: object = None
 
+    def __getstate__(self):
+        return vars(self) | {"trainer": None}
+
     @property
     def seen(self):
         return [index for _, batch in self.batches for index in batch]
@@ -134,10 +137,8 @@ def run(out, resume=NO_ARGUMENT, **options):
 
 
 def run_stock(out, resume=NO_ARGUMENT, **options):
-    return run(out, resume and str(resume) if resume is not NO_ARGUMENT else resume, **STOCK | options)
-
-
-STOCK = {"trainer": stock.Trainer, "arguments": stock.TrainingArguments}
+    resume = str(resume) if isinstance(resume, Path) else resume
+    return run(out, resume, trainer=stock.Trainer, arguments=stock.TrainingArguments, **options)
 
 
 def checkpoints(out):

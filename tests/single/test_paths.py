@@ -65,7 +65,7 @@ def test_the_flag_decides_unless_the_script_does(out, log):
 
 
 def test_only_auto_accepts_an_empty_folder(tmp_path):
-    with pytest.raises(CheckpointNotFoundError, match='holds no checkpoint.*"auto"'):
+    with pytest.raises(CheckpointNotFoundError, match=r'holds no checkpoint.*"auto"'):
         run(tmp_path, True)
     assert run(tmp_path, "auto", max_steps=1).first_step == 0
 
@@ -174,7 +174,7 @@ def test_a_folder_of_weights_needs_the_flag(tmp_path, how):
     with pytest.raises(IncompatibleCheckpointError, match=r"only weights.*from_pretrained.*--ignore_load_lr_and_optim"):
         run(tmp_path / "out", tmp_path / "weights", **LLAMA)
     assert_same_tensors(loads_weights_only(tmp_path / "weights", tmp_path / "out", **LLAMA), weights_of(model))
-    with pytest.raises(IncompatibleCheckpointError, match="not in the checkpoint: calls, first.weight"):
+    with pytest.raises(IncompatibleCheckpointError, match=r"not in the checkpoint: calls, first.weight"):
         loads_weights_only(tmp_path / "weights", tmp_path / "out")
 
 

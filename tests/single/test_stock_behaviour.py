@@ -210,11 +210,12 @@ def test_a_mixin_that_could_have_no_effect_is_refused():
         type("Mine", (Script, ResumeMixin), {})
 
 
-def test_over_the_sft_trainer_with_flags_from_the_command_line(tmp_path):
-    @dataclass
-    class Arguments(ResumeArguments, SFTConfig):
-        pass
+@dataclass
+class Arguments(ResumeArguments, SFTConfig):
+    pass
 
+
+def test_over_the_sft_trainer_with_flags_from_the_command_line(tmp_path):
     class Mine(ResumeMixin, SFTTrainer):
         pass
 
@@ -269,7 +270,7 @@ def test_the_hosts_saver_pool_is_never_started(tmp_path):
 def test_unsupported_layouts_are_refused_by_name(tmp_path, flag, value):
     trainer = build(tmp_path).trainer
     setattr(trainer.args, flag, value)
-    with pytest.raises(UnsupportedError, match="cannot checkpoint (auto|tensor) parallel"):
+    with pytest.raises(UnsupportedError, match=r"cannot checkpoint (auto|tensor) parallel"):
         trainer.train()
 
 

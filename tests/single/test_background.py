@@ -1,0 +1,151 @@
+"""A background save holds its own step, appears whole or not at all, and reports its failure."""
+
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from paddlenlp import trainer as stock
+from paddlenlp.trainer.integrations import WandbCallback
+
+from paddle_resume import SaveError, get_last_checkpoint
+from paddle_resume.store import staging
+from paddle_resume.store.writer import Writer
+from tests.kit import models
+from tests.kit.files import saved_tensors
+from tests.kit.runs import assert_exact, assert_same_tensors, names_in, run
+
+ASYNC = {"use_async_save": True, "max_steps": 4, "save_steps": 2}
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds up the writing of files until it is set."""
+    event, deliver = threading.Event(), staging.deliver
+    monkeypatch.setattr(staging, "deliver", lambda *args: (event.wait(60), deliver(*args)))
+    yield event
+    event.set()
+
+
+def callback(**hooks):
+    """Each hook gets the state and the keyword arguments."""
+
+    def method(hook):
+        def call(self, args, state, control, **kwargs):
+            hook(state, **kwargs)
+
+        return call
+
+    methods = {name: method(hook) for name, hook in hooks.items()}
+    return type("Hooks", (stock.TrainerCallback,), methods)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"use_async_save": False, "unified_checkpoint": True, "unified_checkpoint_config": "async_save"},
+        {"use_async_save": False, "unified_checkpoint_config": "async_save"},
+    ],
+    ids=str,
+)
+def test_training_goes_on_while_the_checkpoint_is_absent(tmp_path, gate, flags):
+    seen = []
+
+    def look(state, **kwargs):
+        if state.global_step == 4:
+            seen.append((list(tmp_path.glob("checkpoint-*")), get_last_checkpoint(tmp_path)))
+            gate.set()
+
+    hooks = callback(on_step_end=look, on_save=lambda state, **kwargs: None)
+    run(tmp_path, callbacks=[hooks], **ASYNC | flags)
+    assert seen == [([], None)]
+    assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-4"], "train() returns only after the last commit"
+
+
+def test_a_save_holds_its_own_step_whatever_comes_after(tmp_path, monkeypatch):
+    options = ASYNC | {"model": models.Wide}
+    scribble = callback(on_save=lambda state, model, **kwargs: model.layers[0].weight.detach().scale_(0.5))
+    run(tmp_path / "sync", callbacks=[scribble], **options | {"use_async_save": False})
+
+    # The optimizer's state is not copied until the next step asks for it, or else has run.
+    asked, start = threading.Event(), Writer.start
+
+    def late_start(writer, payloads, copies, background):
+        assert copies
+        wait = writer.copied.wait
+        writer.copied.wait = lambda: (asked.set(), wait())
+        start(writer, payloads, [lambda: asked.wait(60), *copies], background=background)
+
+    monkeypatch.setattr(Writer, "start", late_start)
+    release = callback(on_optimizer_end=lambda state, **kwargs: state.global_step >= 2 and asked.set())
+    run(tmp_path / "async", callbacks=[scribble, release], **options)
+    for name in ("checkpoint-2", "checkpoint-4"):
+        assert_same_tensors(saved_tensors(tmp_path / "async" / name), saved_tensors(tmp_path / "sync" / name))
+
+
+def test_files_that_a_script_adds_during_the_save_end_up_in_the_checkpoint(tmp_path, gate):
+    def add(state, **kwargs):
+        folder = tmp_path / f"checkpoint-{state.global_step}"
+        (folder / "mine.txt").write_text("mine")
+        (folder / "training_args.bin").write_text("mine")
+        if state.global_step == 2:
+            assert get_last_checkpoint(tmp_path) is None
+            gate.set()
+
+    unbroken = run(tmp_path, callbacks=[callback(on_save=add)], **ASYNC)
+    assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-4"]
+    assert (tmp_path / "checkpoint-2/training_args.bin").read_text() == "mine"
+    assert_exact(run(tmp_path, tmp_path / "checkpoint-2", **ASYNC), unbroken, 2)
+    assert (tmp_path / "checkpoint-4/mine.txt").read_text() == "mine", "it outlives the checkpoint's replacement"
+
+
+def test_weights_and_biases_gets_the_folder_after_the_commit(tmp_path, gate):
+    uploads = []
+
+    class Reporter(WandbCallback):
+        """The real on_save, over a client that records what it is given."""
+
+        on_train_begin = on_log = on_train_end = lambda *args, **kwargs: None
+
+        def __init__(self):
+            self._log_model, self._initialized = "checkpoint", True
+            artifact = SimpleNamespace(add_dir=lambda path: uploads.append((path, get_last_checkpoint(tmp_path))))
+            self._wandb = mock.Mock(summary={}, Artifact=lambda **kwargs: artifact)
+
+    opener = callback(on_step_end=lambda state, **kwargs: state.global_step == 3 and gate.set())
+    run(tmp_path, callbacks=[Reporter, opener], **ASYNC)
+    assert uploads == [(str(tmp_path / name),) * 2 for name in ("checkpoint-2", "checkpoint-4")]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_failed_last_save_is_raised_and_leaves_the_earlier_one(tmp_path, background, monkeypatch):
+    def fill_the_disk(state, **kwargs):
+        if state.global_step == 4:
+            # The save of step 2 may still be in flight, and is through its writing once it is committed.
+            while get_last_checkpoint(tmp_path) is None:
+                pass
+            monkeypatch.setattr(staging, "write_tensors", mock.Mock(side_effect=OSError(28, "No space left")))
+
+    options = ASYNC | {"use_async_save": background, "save_total_limit": 1}
+    with pytest.raises(SaveError, match=r"checkpoint-4 was not saved.*No space left"):
+        run(tmp_path, callbacks=[callback(on_step_end=fill_the_disk)], **options)
+    assert names_in(tmp_path) == ["checkpoint-2"]
+    assert get_last_checkpoint(tmp_path, verify=True)
+
+
+def test_a_save_in_flight_commits_although_training_crashes(tmp_path, gate):
+    def crash(state, **kwargs):
+        if state.global_step == 3:
+            gate.set()
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, callbacks=[callback(on_step_end=crash)], **ASYNC)
+    assert names_in(tmp_path) == ["checkpoint-2"]
+
+
+def test_a_write_that_hangs_ends_in_an_error(tmp_path, gate):
+    with pytest.raises(SaveError, match=r"did not finish within 0.1 s.*--checkpoint_timeout"):
+        run(tmp_path, checkpoint_timeout=0.1, **ASYNC)
+    assert names_in(tmp_path) == []

@@ -1,0 +1,35 @@
+"""Our arithmetic for the samplers that we seek, against those samplers themselves."""
+
+import paddle
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paddle_resume.data.cursor import Batching
+from paddle_resume.data.orders import described
+from paddle_resume.data.samplers import DefaultSampler, PretrainingSampler, batching_of, known_order
+
+
+@given(st.data(), st.integers(1, 60), st.integers(1, 5), st.integers(1, 4), st.booleans(), st.booleans())
+def test_a_known_order_gives_the_samplers_batches(data, length, size, ranks, shuffle, drop_last):
+    rank = data.draw(st.integers(0, ranks - 1))
+    options = {"num_replicas": ranks, "rank": rank, "shuffle": shuffle, "drop_last": drop_last}
+    samplers = [
+        paddle.io.DistributedBatchSampler(range(length), size, **options),
+        PretrainingSampler(range(length), size, **options),
+        DefaultSampler(range(length), Batching(size, ranks, rank, drop_last=drop_last), seed=3),
+    ]
+    for sampler in samplers:
+        sampler.set_epoch(data.draw(st.integers(0, 5)))
+    samplers[1].consumed_samples = ranks * data.draw(st.integers(0, 4))
+    for sampler in samplers:
+        order, batching = described(known_order(sampler).describe()), batching_of(sampler, Batching(1))
+        starts = [batch * size * ranks for batch in range(order.count(0, batching))]
+        assert [list(map(order.index, order.positions(start, batching))) for start in starts] == list(sampler)
+
+
+def test_a_subclass_that_iterates_in_its_own_way_is_not_known():
+    class Reversed(paddle.io.DistributedBatchSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    assert known_order(Reversed(range(8), 2)) is None
