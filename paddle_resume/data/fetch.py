@@ -22,7 +22,7 @@ def to_tensors(batch: Any, loader: paddle.io.DataLoader) -> Any:
     Without workers we read on the main thread. Paddle's prefetching thread would draw from the
     same generators as the model, in an order that no two runs share.
     """
-    if isinstance(batch, np.ndarray):
+    if isinstance(batch, np.ndarray | paddle.Tensor):
         return paddle.to_tensor(batch, place=loader.places[0])
     if isinstance(batch, Mapping):
         return {key: to_tensors(value, loader) for key, value in batch.items()}

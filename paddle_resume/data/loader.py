@@ -77,10 +77,14 @@ class ResumableLoader:
             self._open = batches, first
         return first is not None
 
+    def open(self) -> bool:
+        """Enter the epoch that has begun. False if it is empty."""
+        self.cursor = self._source.start(self._epoch, self.cursor)
+        return self.reopen()
+
     def __iter__(self) -> Iterator[Any]:
         if self._open is None:
-            self.cursor = self._source.start(self._epoch, self.cursor)
-            self.reopen()
+            self.open()
         if self._open is None:
             return
         batches, item = self._open

@@ -1,111 +1,21 @@
 """Streams. Each worker reads its own copy of the stream, so each has a lane with its own position."""
 
-import contextlib
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
 import paddle
-import xxhash
 from paddlenlp.trainer.trainer_utils import IterableDatasetShard
 
 from paddle_resume.data import fetch
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
-from paddle_resume.data.replay import progress, too_short, warn_unrepeatable
+from paddle_resume.data.lane import Position, Stream
 from paddle_resume.data.samplers import iterates_like
-from paddle_resume.errors import CheckpointError, IncompatibleCheckpointError, SaveError
+from paddle_resume.data.stateful import Stateful, is_stateful
+from paddle_resume.errors import CheckpointError, IncompatibleCheckpointError
 from paddle_resume.state import rng
-from paddle_resume.state.tensors import as_raw, from_raw
-from paddle_resume.store import values
-
-# A lane's position. The keys that are set:
-#   read   how many items were consumed
-#   state  the stream's state_dict and its generators after the last full batch, and `at`, how many items that was
-#   head   the first batch, from which the last one is filled, where a resume would not read it again
-#   first  a hash of the first item, to notice a stream that does not repeat itself
-Position = dict[str, Any]
-
-
-def _encoded(value: object) -> bytes | None:
-    with contextlib.suppress(SaveError):
-        return values.encode(value, "a sample", as_raw)
-    return None
-
-
-def _hash(item: object) -> str:
-    return xxhash.xxh3_64_hexdigest(_encoded(item) or b"")
-
-
-@dataclass(frozen=True)
-class _Stream:
-    """A stream, and how its items become this rank's batches."""
-
-    dataset: Any
-    batching: Batching  # with one rank, unless all ranks read the same items and take a slice each
-    fills_last: bool
-    shows_progress: bool
-
-    @property
-    def is_stateful(self) -> bool:
-        return hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
-
-    def seek(self, position: Position, seed: int) -> tuple[Iterator[Any], rng.Private, list[Any]]:
-        """The items after `position`, the generators to read them under, and the first batch."""
-        private = rng.Private()
-        head: list[Any] = []
-        left = position.get("read", 0)
-        with private:
-            rng.seed_host(seed)
-            if "state" in position and self.is_stateful:
-                state, generators = values.decode(position["state"], "The stream's state", from_raw)
-                self.dataset.load_state_dict(state)
-                rng.HostState(generators).apply()
-                head = values.decode(position["head"], "A sample", from_raw) if position.get("head") else []
-                left -= position["at"]
-                items = iter(self.dataset)
-            else:
-                items = iter(self.dataset)
-                head = list(islice(items, min(left, self.batching.width)))
-                left -= len(head)
-                if head and position.get("first", _hash(head[0])) != _hash(head[0]):
-                    warn_unrepeatable("stream")
-            with progress(left, "the stream", shown=self.shows_progress and left > 0) as bar:
-                for _ in islice(items, left):
-                    left -= 1
-                    bar.update()
-        if left:
-            raise too_short("stream", position["read"] - left, position["read"])
-        return items, private, head
-
-    def lane(self, position: Position, seed: int) -> Iterator[tuple[list[Any], int, Position]]:
-        """This rank's samples for each batch, a seed for the collator, and what changed in the position."""
-        items, private, head = self.seek(position, seed)
-        read, width, size = position.get("read", 0), self.batching.width, self.batching.batch_size
-        while True:
-            with private:
-                batch = list(islice(items, width))
-            is_full = len(batch) == width
-            if not batch or (not is_full and self.batching.drop_last):
-                return
-            changed: Position = {"read": read + len(batch)}
-            if not read:
-                changed["first"] = _hash(batch[0])
-                changed["head"] = _encoded(batch) if self.is_stateful and self.fills_last else None
-            # Once a stream has run out, its state may stand for either this epoch's end or the next one's start.
-            if is_full and self.is_stateful:
-                state = (self.dataset.state_dict(), private.state.plain())
-                changed |= {"state": values.encode(state, "the stream's state_dict", as_raw), "at": read + width}
-            head, read = head or list(batch), changed["read"]
-            if self.fills_last:
-                batch += islice(cycle(head), width - len(batch))
-            rank = self.batching.rank
-            yield batch[rank * size : (rank + 1) * size], rng.mix(seed, read, rank), changed
-            if not is_full:
-                return
 
 
 class _Lanes(paddle.io.IterableDataset):
@@ -144,16 +54,20 @@ class StreamSource(Source):
             batching = Batching(shard.batch_size, shard.num_processes, shard.process_index, drop_last=shard.drop_last)
         else:
             batching = Batching(loader.batch_size, drop_last=loader.drop_last)
-        self._stream = _Stream(shard.dataset if sliced else shard, batching, sliced, flags.rank == 0)
+        dataset = shard.dataset if sliced else shard
+        self._stream = Stream(Stateful(dataset) if is_stateful(dataset) else dataset, batching, sliced, flags.rank == 0)
         self._copies = 1 if sliced else flags.world_size  # how many different streams the ranks read
         # Where ranks read for themselves, their streams are alike just if the script seeded them alike.
         host = rng.HostState().plain()
         self._seed = seed if self._copies == 1 else rng.digest([host[name] for name in rng.OFTEN_SHARED])
 
     def start(self, epoch: int, previous: Cursor) -> Cursor:
-        order = {"kind": self.kind, "seed": self._seed, "copies": self._copies, "past": (), "turn": 0}
+        order = {"kind": self.kind, "seed": self._seed, "copies": self._copies, "past": (), "turn": 0, "initial": None}
         if previous.kind == self.kind:
-            order["past"] = (*previous.order["past"], self._summary(previous, {"read": self._read(previous)}))
+            order["past"] = self._history(previous)
+        if self._stream.is_stateful and not self._loader.num_workers:
+            self._stream.dataset.remember_initial()
+            order["initial"] = self._stream.dataset.initial
         return Cursor(epoch, order=order | {"lanes": ({},) * self._lanes})
 
     @staticmethod
@@ -161,8 +75,12 @@ class StreamSource(Source):
         return sum(lane.get("read", 0) for lane in cursor.order["lanes"])
 
     @staticmethod
-    def _summary(cursor: Cursor, position: Position) -> tuple[int, Position, bool]:
-        return rng.mix(cursor.order["seed"], cursor.epoch, 0), position, cursor.exhausted
+    def _lane_seed(cursor: Cursor, lane: int) -> int:
+        return rng.mix(cursor.order["seed"], cursor.epoch, lane)
+
+    def _history(self, ended: Cursor) -> tuple[tuple[int, int | None], ...]:
+        """For each epoch so far, its seed and how many items it took. None means all."""
+        return (*ended.order["past"], (self._lane_seed(ended, 0), None if ended.exhausted else self._read(ended)))
 
     def _fits(self, cursor: Cursor) -> bool:
         return (len(cursor.order["lanes"]), cursor.order["copies"]) == (self._lanes, self._copies)
@@ -189,16 +107,18 @@ class StreamSource(Source):
         if self._loader.num_workers:
             return
         position = cursor.order["lanes"][0]
-        epochs = [] if "state" in position and self._stream.is_stateful else list(cursor.order["past"])
-        for seed, reached, exhausted in epochs + [self._summary(cursor, position)] * epoch_over:
-            items, private, _ = self._stream.seek(reached, seed)
-            if exhausted:
-                with private:
-                    deque(items, maxlen=0)
+        if self._stream.is_stateful:
+            self._stream.dataset.initial = cursor.order["initial"]
+        if not (self._stream.is_stateful and "state" in position):
+            # A callback may have set the stream up differently for those epochs, so nothing is checked.
+            for seed, count in self._history(cursor) if epoch_over else cursor.order["past"]:
+                self._stream.pass_over({}, seed, count)
+        elif epoch_over:
+            self._stream.pass_over(position, self._lane_seed(cursor, 0), None if cursor.exhausted else 0)
 
     def read_lane(self, cursor: Cursor, lane: int) -> Iterator[tuple[Any, Position]]:
-        seed = rng.mix(cursor.order["seed"], cursor.epoch, lane)
-        for samples, collator_seed, changed in self._stream.lane(cursor.order["lanes"][lane], seed):
+        position, seed = cursor.order["lanes"][lane], self._lane_seed(cursor, lane)
+        for samples, collator_seed, changed in self._stream.lane(position, seed):
             with rng.Private():
                 batch = fetch.collate(self._loader, samples, collator_seed)
             yield batch, changed

@@ -93,6 +93,7 @@ def _load_ours(
         restored = Restored(path, manifest.global_step, manifest.layout, manifest.metadata, extra)
         if check:
             check(restored)
+        state.model.find_base({piece.name for piece in checkpoint.pieces("model")})
         lives = state.weights()
 
     needed = [piece for pieces in ranks.gather([live.piece for live in lives]) for piece in pieces]
@@ -128,9 +129,11 @@ def _fit_optimizer(
     """Make the optimizer's state for the parameters that had any, and check that it is what was saved."""
     saved = checkpoint.pieces("optimizer")
     with ranks.together():
-        if not saved and checkpoint.manifest.optimizer != optimizer.kind:
+        if checkpoint.manifest.optimizer != optimizer.kind:
             change = f"it is {optimizer.kind}, and the checkpoint's was {checkpoint.manifest.optimizer}"
-            raise _misfit(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)
+            if not saved:
+                raise _misfit(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)
+            logger.warning(f"The optimizer has changed: {change}. Its state is taken over if the slots are the same.")
         experts = {live.piece.name: identified(live.piece, ambiguous).expert for live in weights}
         optimizer.make_room(
             {piece.name for piece in saved if piece.slot != OWN_VALUE and piece.expert == experts.get(piece.name)}

@@ -11,7 +11,7 @@ from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.plan.writes import Listing, Share, choose_copies, plan_writes
 from paddle_resume.state import ranks
-from paddle_resume.state.tensors import Live, digest
+from paddle_resume.state.tensors import Live, host_bytes
 from paddle_resume.store.tensor_file import Payload
 
 
@@ -36,7 +36,7 @@ class Planner:
 
         compared = {piece: lives[position] for position, piece in self._share.compares.items()}
         digests: dict[Any, int] = {name: xxhash.xxh3_64_intdigest(blob) for name, blob in blobs.items()}
-        digests |= {piece: digest(live) for piece, live in compared.items()}
+        digests |= {piece: xxhash.xxh3_64_intdigest(host_bytes(live.tensor).data) for piece, live in compared.items()}
         values = []
         chosen: dict[Any, int | None] = choose_copies(ranks.gather(digests), ranks.rank(), self._share.preferred)
         for key, owner in chosen.items():

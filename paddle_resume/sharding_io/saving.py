@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -18,7 +17,7 @@ from paddle_resume.plan.layout import Layout
 from paddle_resume.sharding_io.buffers import Buffers
 from paddle_resume.sharding_io.planner import Planner
 from paddle_resume.state import ranks
-from paddle_resume.state.tensors import as_raw, host_bytes
+from paddle_resume.state.tensors import as_raw, host_bytes, on_host
 from paddle_resume.state.training import TrainingState
 from paddle_resume.store import catalog, commit, names, values
 from paddle_resume.store.manifest import Manifest
@@ -96,6 +95,7 @@ class Saver:
             if not isinstance(request.step, Integral) or names.step_of(request.target.name) is None:
                 raise SaveError(f"The step of a checkpoint must be a whole number from 0 on, not {request.step!r}.")
             optimizer = self._state.optimizer_state()
+            self._state.model.exclude_from_base(optimizer.trained() if optimizer else ())
             named = self._state.values(optimizer) | {EXTRA + name: value for name, value in request.extra.items()}
             blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
             optimizer = None if request.weights_only else optimizer
@@ -106,7 +106,8 @@ class Saver:
         with _writing(request.run):
             if ranks.rank() == 0:
                 # A script may write to the folder as soon as we return, and that must not be the old one.
-                opened = commit.new_staging(request.run).name, catalog.is_ours(request.target)
+                taken = catalog.is_ours(request.target) or catalog.is_stock(request.target)
+                opened = commit.new_staging(request.run).name, taken
         steps, openings = zip(*ranks.gather((request.step, opened)), strict=True)
         folder, replacing = request.run / openings[0][0], openings[0][1]
         background = request.background and not replacing
@@ -118,13 +119,13 @@ class Saver:
             if background:
                 payloads, copies = self._buffers.snapshot(lives, defer_optimizer=request.defer_optimizer_copy)
             else:
-                payloads, copies = (
-                    [Payload(live.piece, functools.partial(host_bytes, live.tensor)) for live in lives],
-                    [],
-                )
+                payloads = [Payload(live.piece, functools.partial(host_bytes, live.tensor)) for live in lives]
+                copies = []
 
         self._writer = Writer(folder, request.target, ranks.rank(), ranks.world_size(), self._timeout, plan)
-        self._writer.start(payloads + small, copies, background=background)
+        # Only the main thread reads from a card. Any other write goes to a thread, where it can time out.
+        in_thread = background or all(on_host(live.tensor) for live in lives)
+        self._writer.start(payloads + small, copies, in_thread=in_thread)
         if not background:
             self.wait()
         return request.target
@@ -152,7 +153,14 @@ class Saver:
         if os.path.lexists(request.target) and not request.target.is_dir():
             raise SaveError(f"{request.target} is in the way, and is not a folder. Move it away.")
         stale = frozenset(catalog.contents(request.target))
-        return Commit(draft, self._state.model.index_name, request.retention, stale, self._damaged)
+        return Commit(
+            draft,
+            self._state.model.index_name,
+            request.retention,
+            stale,
+            catalog.is_stock(request.target),
+            self._damaged,
+        )
 
     @property
     def saving(self) -> bool:
@@ -204,4 +212,6 @@ class Saver:
     @staticmethod
     def _remove(folder: Path) -> None:
         if ranks.rank() == 0:
-            shutil.rmtree(folder, ignore_errors=True)
+            # This renames it first, so that an overdue writer cannot commit it half deleted.
+            with contextlib.suppress(OSError):
+                commit.delete(folder)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,19 +40,35 @@ class ModelState:
         # PiSSA and LoRA-GA rewrite the base model, so the script cannot provide it again.
         rewritten = self._is_lora and (self._model.lora_config.pissa or self._model.lora_config.loraga)
         self.adapter_only = self._is_peft and not rewritten
+        self._base: set[int] = set()
+        self.find_base(())
 
     @property
-    def index_name(self) -> str:
-        """The index through which from_pretrained finds the weights."""
-        if self._is_peft and not self.adapter_only:
-            return "full_model.index.json"  # the adapter alone, on the original base, would be another model
-        return "peft_model.safetensors.index.json" if self._is_peft else "model.safetensors.index.json"
+    def index_name(self) -> str | None:
+        """The index through which from_pretrained finds the weights, if it can use them."""
+        if not self._is_peft:
+            return "model.safetensors.index.json"
+        return "peft_model.safetensors.index.json" if self._is_lora and self.adapter_only else None
+
+    def find_base(self, saved: Collection[str]) -> None:
+        """An adapter's base is its frozen matrices, but for those that a checkpoint holds because they were trained.
+
+        Frozen vectors are not part of it: they are tiny, and BatchNorm's statistics are among them.
+        """
+        tensors = self.tensors() if self.adapter_only else {}
+        frozen = (tensor for name, tensor in tensors.items() if tensor.stop_gradient and name not in saved)
+        self._base = {id(tensor) for tensor in frozen if _is_parameter(tensor) and tensor.ndim > 1}
+
+    def exclude_from_base(self, trained: Iterable[paddle.Tensor]) -> None:
+        """A callback may unfreeze a part of the base for a while."""
+        if self._base:
+            self._base -= set(map(id, trained))
 
     def state_dict(self) -> dict[str, paddle.Tensor]:
         # Adapter files use the base model's names, without the wrapper's "model.".
         bare = _is_a(self._model, "paddlenlp.peft", "LoRAModel", "VeRAModel", "LoKrModel")
-        state: dict[str, paddle.Tensor] = (self._model.model if bare else self._model).state_dict()
-        return state
+        # Hooks and overrides may hand out copies, and loading into those would restore nothing.
+        return dict(paddle.nn.Layer.state_dict(self._model.model if bare else self._model, use_hook=False))
 
     def tensors(self) -> dict[str, paddle.Tensor]:
         """Each tensor once. Tied weights go by their first name."""
@@ -61,8 +78,7 @@ class ModelState:
         return dict(first.values())
 
     def _is_base(self, tensor: paddle.Tensor) -> bool:
-        # Frozen vectors are saved: they are tiny, and BatchNorm's statistics are among them.
-        return self.adapter_only and _is_parameter(tensor) and tensor.stop_gradient and tensor.ndim > 1
+        return id(tensor) in self._base
 
     def listing(self, expert_rank: int) -> list[Live]:
         listing = []
@@ -72,19 +88,27 @@ class ModelState:
             if tensor.size and not tensor._is_initialized():
                 raise UnsupportedError(f"{name} has no value yet. Initialise the model before saving or loading.")
             expert = is_expert(tensor)
-            may_drift = tensor.size <= SMALL or not _is_parameter(tensor) or (expert and tensor.stop_gradient)
+            may_drift = tensor.size <= SMALL or not _is_parameter(tensor)
             listing.append(
                 Live(whole("model", name, tensor, expert=expert_rank if expert else None), tensor, may_drift)
             )
         return listing
 
     def running_values(self) -> dict[str, paddle.Tensor]:
-        """The small tensors that a forward pass may change: buffers and BatchNorm's statistics."""
+        """The tensors that a forward pass may change: buffers and BatchNorm's statistics."""
         return {
             name: tensor
             for name, tensor in self.tensors().items()
-            if tensor.size <= SMALL and (not _is_parameter(tensor) or name.endswith(("_mean", "_variance")))
+            if not _is_parameter(tensor) or (tensor.stop_gradient and name.endswith(("_mean", "_variance")))
         }
+
+    def frozen(self) -> dict[str, bool]:
+        return {name: tensor.stop_gradient for name, tensor in self.tensors().items() if _is_parameter(tensor)}
+
+    def freeze(self, frozen: Mapping[str, bool]) -> None:
+        for name, tensor in self.tensors().items():
+            if name in frozen:
+                tensor.stop_gradient = frozen[name]
 
     def base_fingerprint(self) -> str | None:
         """A hash of the first row of each frozen matrix that is not saved."""

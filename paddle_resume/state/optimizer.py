@@ -93,19 +93,24 @@ class OptimizerState:
                 if (master := _masters(core).get(parameter.name)) is not None:
                     master.set_value(parameter.detach().astype(master.dtype))
 
+    def trained(self) -> Iterator[paddle.Tensor]:
+        """The parameters that are being trained, or show signs of having been."""
+        yield from (parameter for parameter in self._all if not parameter.stop_gradient or _has_gradient(parameter))
+        for core in self._cores.values():
+            yield from (parameter for parameter in _parameters(core) if next(_slots(core, parameter), None))
+
     def without_gradient(self) -> list[str] | None:
-        """The trained parameters that have no gradient, not even a cleared one. None if that is all of them.
+        """The parameters that have no gradient, not even a cleared one. None if that is all of them.
 
         The optimizer passes over those, while a gradient of zeros still brings momentum and weight decay.
         """
-        trained = [parameter for parameter in self._all if not parameter.stop_gradient]
-        names = [self._names[parameter.name] for parameter in trained if not _has_gradient(parameter)]
-        return None if len(names) == len(trained) else names
+        names = [self._names[parameter.name] for parameter in self._all if not _has_gradient(parameter)]
+        return None if len(names) == len(self._all) else names
 
     def reset_gradients(self, without: Collection[str] | None) -> None:
         bare = set(self._names.values() if without is None else without)
         for parameter in self._all:
-            wanted = not parameter.stop_gradient and self._names[parameter.name] not in bare
+            wanted = self._names[parameter.name] not in bare
             if hasattr(parameter, "main_grad"):
                 parameter.main_grad = paddle.zeros(parameter.shape, "float32") if wanted else None
             elif wanted:

@@ -1,7 +1,7 @@
 """Every random number generator that a rank trains with, as plain values."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,15 +48,21 @@ def _cpu() -> Any:
     return paddle.base.core.default_cpu_generator()
 
 
-def capture() -> States:
-    """Paddle's generators are named with the kind of device, since a state fits only that kind."""
+def snapshot() -> Callable[[], States]:
+    """Take the states now, and leave the slow part, making them plain, to the function that is returned.
+
+    Paddle's generators are named with the kind of device, since a state fits only that kind.
+    """
     kind, index = _device()
-    states = HostState().plain()
-    if kind != "cpu":
-        states[f"paddle/{kind}"] = _plain(paddle.get_rng_state()[index])
+    host = HostState()
+    native = {} if kind == "cpu" else {f"paddle/{kind}": paddle.get_rng_state()[index]}
     for name, per_device in get_rng_state_tracker().get_states_tracker().items():
-        states[f"tracker/{kind}/{name}"] = _plain(per_device[index])
-    return states
+        native[f"tracker/{kind}/{name}"] = per_device[index]
+    return lambda: host.plain() | {name: _plain(state) for name, state in native.items()}
+
+
+def capture() -> States:
+    return snapshot()()
 
 
 def restore(states: Mapping[str, Any]) -> None:
@@ -137,7 +143,13 @@ class Private:
     def __enter__(self) -> None:
         self._outside = HostState()
         self.state.apply()
+        # As in a loader's worker. Otherwise a collator's paddle.bernoulli would draw from the model's generator.
+        self._device = paddle.device.get_device()
+        if self._device != "cpu":
+            paddle.device.set_device("cpu")
 
     def __exit__(self, *error: object) -> None:
+        if self._device != "cpu":
+            paddle.device.set_device(self._device)
         self.state = HostState()
         self._outside.apply()

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-import xxhash
 from numpy.typing import NDArray
 
 from paddle_resume.errors import UnsupportedError
@@ -14,7 +13,6 @@ from paddle_resume.store.values import RawTensor
 
 # Up to this many elements, a tensor is cheap enough to compare between ranks at every save.
 SMALL = 1 << 16
-_SAMPLE = 1 << 12
 
 # Paddle's name, the safetensors name, and the numpy type in which Paddle passes the bits.
 _TYPES = (
@@ -76,14 +74,6 @@ def host_bytes(tensor: paddle.Tensor) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
-def digest(live: Live) -> int:
-    """A hash for comparing replicas. Of a large tensor that should not drift, it takes evenly spread elements."""
-    tensor = live.tensor.detach()
-    if not live.may_drift:
-        tensor = tensor.reshape([-1])[:: tensor.size // _SAMPLE | 1]
-    return xxhash.xxh3_64_intdigest(host_bytes(tensor).data)
-
-
 def _array(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:
     return data.view(_CARRIERS[code]).reshape(shape)
 
@@ -94,6 +84,9 @@ def assign(live: Live, data: Bytes) -> None:
     with paddle.no_grad():
         if live.piece.dtype.startswith("F8"):
             live.tensor.copy_(paddle.to_tensor(array).view(_NAMES[live.piece.dtype]), True)
+        elif on_host(live.tensor):
+            # set_value would move what Paddle keeps on the CPU, such as Adam's beta powers, to the card.
+            live.tensor.get_tensor().set(array, paddle.CPUPlace())
         else:
             live.tensor.set_value(array)
 

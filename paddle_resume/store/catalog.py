@@ -47,6 +47,13 @@ def is_ours(folder: Path) -> bool:
     return any(map(names.is_our_file, found)) or manifest.looks_like_one(folder / names.MANIFEST)
 
 
+def is_stock(folder: Path) -> bool:
+    """Whether the stock Trainer saved here. Weights alone may be a script's, beside a save that never committed."""
+    found = contents(folder)
+    complete = "trainer_state.json" in found and folders.has_weights(folder)
+    return complete and names.PENDING_MANIFEST not in found and not is_ours(folder)
+
+
 def numbered_folders(run: Path) -> dict[Path, int]:
     """Every checkpoint-N, whoever wrote it, with its step, lowest first."""
     steps = {run / name: step for name in contents(run) if (step := names.step_of(name)) is not None}
@@ -83,18 +90,13 @@ def candidates(run: Path) -> list[Path]:
     for entry in entries:
         if isinstance(entry.fault, IncompatibleCheckpointError):
             raise entry.fault
-    stock = {path: step for path, step in numbered_folders(run).items() if folders.has_weights(path)}
-    stock = {path: step for path, step in stock.items() if not _touched_by_us(path)}
+    stock = {path: step for path, step in numbered_folders(run).items() if is_stock(path)}
     if stock and not entries:
         raise folders.refusal(list(stock)[-1])
     if later := [path.name for path, step in stock.items() if step > max(entry.step for entry in entries)]:
         logger.warning(f"Passing over {listed(later)} in {run}, which paddle_resume did not write.")
     # One without a readable manifest may be the newest: trying it first gets it reported.
     return [entry.path for entry in sorted(entries, key=lambda entry: entry.sequence is not None)]
-
-
-def _touched_by_us(folder: Path) -> bool:
-    return is_ours(folder) or names.PENDING_MANIFEST in contents(folder)
 
 
 def warn_damaged(path: Path, fault: CheckpointError) -> None:

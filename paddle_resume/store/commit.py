@@ -39,24 +39,24 @@ def new_staging(run: Path) -> Path:
 
 
 def commit(
-    staging: Path, target: Path, content: Manifest, *, stale: Collection[str] = (), keep_old: bool = False
+    staging: Path, target: Path, content: Manifest, *, stale: Collection[str] = (), keep_as: str | None = None
 ) -> None:
     """Make `staging`, whose files are on disk, the checkpoint `target`.
 
-    `stale` is what `target` held before the save began. With `keep_old`, a checkpoint that is there
-    already is moved aside and not deleted.
+    `stale` is what `target` held before the save began. With `keep_as`, a checkpoint that is there
+    already gets that prefix to its name, and is not deleted.
     """
     write_durably(staging / names.MANIFEST, manifest.encode(content))
     fsync(staging)
     old = None
-    if catalog.is_ours(target):
-        aside = f"{names.DAMAGED}{target.name}-{uuid.uuid4().hex[:8]}" if keep_old else names.REPLACED + target.name
+    if keep_as or catalog.is_ours(target):
+        aside = f"{keep_as}{target.name}-{uuid.uuid4().hex[:8]}" if keep_as else names.REPLACED + target.name
         old = target.rename(target.with_name(aside))
     if not _rename(staging, target):
         _move_into(staging, target, content, stale)
     fsync(target.parent)
-    if old and keep_old:
-        logger.warning(f"The damaged {target.name} was saved anew. The damaged one is now {old}.")
+    if old and keep_as:
+        logger.warning(f"{target.name} was saved anew. What was there before is now {old}.")
     elif old:
         _retire(old, target)
 

@@ -17,9 +17,10 @@ class Located(NamedTuple):
 
 def locate(path: Path, *, weights_only: bool = False, missing_ok: bool = False, hint: Path | None = None) -> Located:
     """Resolve a checkpoint's or a run's folder. `hint` is another folder to list if `path` is wrong."""
-    if paths := catalog.candidates(path):
+    is_checkpoint = catalog.is_ours(path)
+    if (missing_ok or not is_checkpoint) and (paths := catalog.candidates(path)):
         return Located(paths, run=path)
-    if catalog.is_ours(path):
+    if is_checkpoint:
         return Located([path])
     if names.PENDING_MANIFEST in catalog.contents(path):
         problem = "is a save that was never committed"

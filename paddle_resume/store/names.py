@@ -12,6 +12,7 @@ STAGING = ".staging-"
 DELETING = ".deleting-"
 REPLACED = ".replaced-"
 DAMAGED = "damaged-"
+STOCK = "stock-"
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 _OURS = re.compile(r"state-[0-9]{5,}-of-[0-9]{5,}\.safetensors")

@@ -60,13 +60,13 @@ def collect(staging: Path, world_size: int, check: Callable[[list[int]], None]) 
     return receipts
 
 
-def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: str) -> Manifest:
+def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: str | None) -> Manifest:
     """Complete the manifest, and get the side files onto the disk."""
     files = {name: file for receipt in receipts for name, file in receipt.files.items()}
     pieces = tuple(stored for receipt in receipts for stored in receipt.pieces)
     weights = [stored for stored in pieces if stored.piece.section == "model" and stored.piece.rank is None]
     # Without an index, from_pretrained fails. With one, it would quietly load a part of the model.
-    if all(stored.piece.is_whole and stored.piece.expert is None for stored in weights):
+    if index_name and all(stored.piece.is_whole and stored.piece.expert is None for stored in weights):
         index = {
             "metadata": {"total_size": sum(stored.piece.nbytes for stored in weights)},
             "weight_map": {stored.piece.name: stored.file for stored in weights},

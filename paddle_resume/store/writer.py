@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paddle_resume.errors import SaveError, listed
 from paddle_resume.log import logger
-from paddle_resume.store import catalog, commit, retention, staging
+from paddle_resume.store import catalog, commit, names, retention, staging
 from paddle_resume.store.manifest import Manifest
 from paddle_resume.store.tensor_file import Payload
 
@@ -22,9 +22,10 @@ class Commit:
     """What rank 0 needs in order to commit."""
 
     draft: Manifest
-    index_name: str
+    index_name: str | None
     retention: retention.Retention
     stale: frozenset[str]  # what the target folder held when the save began
+    over_stock: bool  # that was a checkpoint of the stock Trainer
     damaged: set[Path]  # checkpoints in which a load found damage
 
 
@@ -41,16 +42,16 @@ class Writer:
         self._plan = plan
         self._started = time.monotonic()
         self._timeout = timeout
+        self._committed = False
         self._error: Exception | None = None
 
-    def start(self, payloads: Sequence[Payload], copies: Sequence[Callable[[], object]], *, background: bool) -> None:
-        """Run `copies`, write `payloads`, and commit."""
-        if not background:
-            # Device memory is read on the main thread only.
+    def start(self, payloads: Sequence[Payload], copies: Sequence[Callable[[], object]], *, in_thread: bool) -> None:
+        """Run `copies`, write `payloads`, and commit. The commit is in a thread either way."""
+        if not in_thread:
             self._attempt(lambda: self._deliver(payloads, copies))
 
         def run() -> None:
-            if background:
+            if in_thread:
                 self._attempt(lambda: self._deliver(payloads, copies))
             self._attempt(self._commit)
             self.copied.set()
@@ -64,7 +65,7 @@ class Writer:
     def failure(self) -> SaveError | None:
         """The error, if this rank's part has failed or is overdue. Once there is one, it stays."""
         # The margin lets rank 0 speak first, since it knows who is late.
-        if self._error is None and not self.finished.is_set() and self._seconds_left() < -1:
+        if self._error is None and not (self._committed or self.finished.is_set()) and self._seconds_left() < -1:
             self._error = SaveError(f"writing {self._overdue()}")
         if self._error is None:
             return None
@@ -117,10 +118,14 @@ class Writer:
         receipts = staging.collect(self.folder, self._world_size, self._check_late)
         manifest = staging.seal(self.folder, plan.draft, receipts, plan.index_name)
         resolved = self.target.resolve()
-        unsound = catalog.is_ours(self.target) and catalog.examine(self.target, manifest.global_step).fault
-        commit.commit(
-            self.folder, self.target, manifest, stale=plan.stale, keep_old=bool(unsound) or resolved in plan.damaged
-        )
+        keep_as = None
+        if plan.over_stock:
+            keep_as = names.STOCK
+        elif catalog.is_ours(self.target):
+            unsound = resolved in plan.damaged or catalog.examine(self.target, manifest.global_step).fault
+            keep_as = names.DAMAGED if unsound else None
+        commit.commit(self.folder, self.target, manifest, stale=plan.stale, keep_as=keep_as)
+        self._committed = True
         plan.damaged.discard(resolved)
         size = sum(file.size for file in manifest.files.values())
         logger.info(f"Committed {self.target}: {size / 1e6:,.1f} MB in {time.monotonic() - self._started:.2f} s.")

@@ -38,6 +38,7 @@ class Progress:
     loss: paddle.Tensor  # this rank's since the last log
     mean_loss: float  # the same over all ranks
     tokens: dict[str, tuple[int, int]]  # this rank's count, and that of all ranks
+    frozen: dict[str, bool]  # the parameters that were frozen or thawed during training
     mark: Mark | None
 
     @property

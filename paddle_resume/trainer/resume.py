@@ -39,10 +39,11 @@ def choose(args: Any, value: object) -> Located:
             f'{asks[other]}. Pass "auto", which is decided once for all.'
         )
     output_dir = Path(args.output_dir)
-    if asked.path is None:
+    if asked.path is None or args.ignore_load_lr_and_optim:
         with ranks.together():
             if ranks.rank() == 0:
-                _warn_fresh(args, output_dir)
+                _warn_fresh(args, output_dir, asked.path is None)
+    if asked.path is None:
         return Located([])
     located = loading.find(
         asked.path, weights_only=bool(args.ignore_load_lr_and_optim), missing_ok=asked.missing_ok, hint=output_dir
@@ -52,8 +53,8 @@ def choose(args: Any, value: object) -> Located:
     return located
 
 
-def _warn_fresh(args: Any, output_dir: Path) -> None:
-    if request.parse(args.resume_from_checkpoint, output_dir).path is not None:
+def _warn_fresh(args: Any, output_dir: Path, declined: bool) -> None:
+    if declined and request.parse(args.resume_from_checkpoint, output_dir).path is not None:
         logger.warning(
             f"--resume_from_checkpoint {args.resume_from_checkpoint} is ignored, because the script asked train() for "
             "a fresh start. Call train() without an argument to follow the flag."
@@ -61,7 +62,7 @@ def _warn_fresh(args: Any, output_dir: Path) -> None:
     if found := [folder.name for folder in catalog.numbered_folders(output_dir)]:
         logger.warning(
             f"Starting fresh, although {output_dir} holds {listed(found)}. New saves may replace or rotate them. "
-            "To resume, pass --resume_from_checkpoint auto."
+            "To resume, pass --resume_from_checkpoint auto, without --ignore_load_lr_and_optim."
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks, rng
@@ -35,6 +36,7 @@ class Steering:
         self._epochs = resumed.epochs if resumed else loop.num_train_epochs
         self._next_epoch = 0
         self._running = False
+        self._updating = False  # from on_optimizer_begin until the step is counted
         self._muted: set[str] = set()  # events that the callbacks have had already
         self._closing = False  # between on_epoch_end and the logging, evaluation and saving after it
         self._after_redo: Callable[[], None] | None = None  # set while left-over batches are done again
@@ -60,6 +62,8 @@ class Steering:
                 self._running = False
 
     def save(self, metrics: dict[str, Any] | None) -> None:
+        if self._updating:
+            raise SaveError("Cannot save while the optimizer is in the middle of a step. Save in on_step_end.")
         self._saves.save(metrics, self._tracker.progress, in_loop=self._running)
 
     # The loader, as the host sees it.
@@ -98,7 +102,9 @@ class Steering:
                 self._next_epoch += 1
             case "on_optimizer_begin":
                 self._io.wait_for_copy()
+                self._updating = True
             case "on_step_end":
+                self._updating = False
                 # At another batch size, left-over batches may make up a step. The epoch then ends as any other.
                 self._after_redo = None
                 self._tracker.show_place()
@@ -135,7 +141,7 @@ class Steering:
 
     def _start(self, loss: paddle.Tensor) -> int:
         """Returns the number of epochs that the host is to run."""
-        self._tracker.loss = loss
+        self._tracker.start(loss)
         epochs = max(self._resume(self._resumed) if self._resumed else self._epochs, 0)
         self._running = True
         if not epochs:
@@ -157,7 +163,7 @@ class Steering:
     def _resume(self, resumed: Resumed) -> int:
         trainer, saved = self._trainer, resumed.progress
         self._tracker.restore_sums(saved)
-        callbacks.restore(trainer, resumed.callback_states)
+        self._restore_callbacks(resumed)
         finished = trainer.state.global_step >= resumed.max_steps or callbacks.patience_is_spent(trainer)
         cursor = self._loader.cursor = saved.cursor if finished else saved.resume_cursor
         self._next_epoch = cursor.epoch
@@ -171,7 +177,7 @@ class Steering:
             self._repeat_epoch_begin(saved)
             with ranks.together():
                 inside = inside and self._loader.reopen()
-            callbacks.restore(trainer, resumed.callback_states)
+            self._restore_callbacks(resumed)
         # Only now, since everything above may draw random numbers.
         rng.restore(resumed.generators)
         if saved.mark and not finished and (inside or not saved.epoch_over):
@@ -185,19 +191,38 @@ class Steering:
             self._close_epoch()
         if finished:
             logger.info(f"The run had ended at step {trainer.state.global_step}. There is nothing left to train.")
-        return 0 if finished or trainer.control.should_training_stop else resumed.epochs - self._next_epoch
+        epochs = 0 if finished or trainer.control.should_training_stop else resumed.epochs - self._next_epoch
+        return epochs if epochs <= 0 or self._loop.len_dataloader or self._stream_goes_on() else 0
+
+    def _stream_goes_on(self) -> bool:
+        """The host stops at an empty epoch, but crashes if that is its first."""
+        self._fire("on_epoch_begin")
+        if self._loader.open():
+            self._muted.add("on_epoch_begin")
+            return True
+        logger.warning(f"The stream has no more data. Training ends at step {self._trainer.state.global_step}.")
+        self._close_epoch()
+        return False
+
+    def _fire(self, event: str) -> None:
+        trainer = self._trainer
+        trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
+
+    def _restore_callbacks(self, resumed: Resumed) -> None:
+        callbacks.restore(self._trainer, resumed.callback_states)
+        self._tracker.restore_frozen(resumed.progress)
 
     def _repeat_epoch_begin(self, saved: Progress) -> None:
         """Callbacks set up the epoch here. They see the state.epoch that they saw the first time."""
         trainer = self._trainer
         reached, trainer.state.epoch = trainer.state.epoch, saved.epoch_at_begin
-        trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+        self._fire("on_epoch_begin")
         trainer.state.epoch = reached
 
     def _close_epoch(self) -> None:
         """What the host does after an epoch's last batch. It cannot be given an epoch without one."""
         trainer, loop = self._trainer, self._loop
-        trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+        self._fire("on_epoch_end")
         trainer._maybe_log_save_evaluate(self._tracker.loss, loop.model, 0, loop.ignore_keys_for_eval, inputs=None)
 
     def _go_back_to_mark(self, resumed: Resumed, mark: Mark) -> None:
@@ -207,7 +232,7 @@ class Steering:
         def after_redo() -> None:
             # The saved state includes on_epoch_end and the evaluation, so those are not repeated.
             return_to_save()
-            callbacks.restore(self._trainer, resumed.callback_states)
+            self._restore_callbacks(resumed)
             rng.restore(resumed.generators)
 
         if resumed.progress.epoch_over:

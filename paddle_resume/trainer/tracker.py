@@ -10,6 +10,7 @@ import paddle
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.state import ranks, rng
 from paddle_resume.state.model import ModelState
+from paddle_resume.state.tensors import SMALL
 from paddle_resume.trainer import host
 from paddle_resume.trainer.progress import Mark, Progress
 
@@ -32,7 +33,9 @@ class Tracker:
         self._model = ModelState(trainer.model)
         self._has_running_values = bool(self._model.running_values())
         self._first = (trainer.state.global_step, trainer.state.consumed_samples)
+        self._frozen_by_script = self._frozen_at_start = self._model.frozen()
         self._mark: Mark | None = None
+        self._mark_generators: Callable[[], rng.States] = dict
         self._handed_out_at: int | None = None  # the global step when the last batch was handed out
         self.loss = paddle.to_tensor(0.0)  # the host's running sum
         self.epoch_at_begin = saved.epoch_at_begin if saved else 0.0
@@ -42,9 +45,30 @@ class Tracker:
     def _inside_step(self) -> bool:
         return bool(self._handed_out_at == self._trainer.state.global_step)
 
+    def start(self, loss: paddle.Tensor) -> None:
+        self.loss = loss
+        self._frozen_at_start = self._model.frozen()
+
+    def _frozen_by_callbacks(self) -> dict[str, bool]:
+        """What was never changed is no state: that is the script's to decide, also on a resume."""
+        earlier = self._saved.frozen if self._saved else {}
+        return {
+            name: frozen
+            for name, frozen in self._model.frozen().items()
+            if name in earlier or not frozen == self._frozen_by_script.get(name) == self._frozen_at_start.get(name)
+        }
+
+    def restore_frozen(self, saved: Progress) -> None:
+        self._model.freeze(self._frozen_at_start | saved.frozen)
+
     def before_batch(self) -> None:
-        if self._trainer.args.gradient_accumulation_steps > 1 and not self._inside_step:
-            self._mark = Mark(self._loader.cursor, rng.capture(), self._running_values(), self.loss.clone())
+        if self._inside_step:
+            return
+        cursor, accumulation = self._loader.cursor, self._trainer.args.gradient_accumulation_steps
+        left = (self._loop.len_dataloader or 0) - cursor.batches
+        may_be_left_over = accumulation > 1 and (self._loop.len_dataloader is None or 0 < left < accumulation)
+        self._mark = Mark(cursor, {}, self._running_values(large_too=may_be_left_over), self.loss.clone())
+        self._mark_generators = rng.snapshot()
 
     def batch_handed_out(self) -> None:
         self._handed_out_at = self._trainer.state.global_step
@@ -85,7 +109,8 @@ class Tracker:
             loss=self.loss,
             mean_loss=fmean(losses),
             tokens={name: (count, sum(each[name] for each in all_counts)) for name, count in counts.items()},
-            mark=mark and replace(mark, mean_loss=fmean(mark_losses)),
+            frozen=self._frozen_by_callbacks(),
+            mark=mark and replace(mark, generators=self._mark_generators(), mean_loss=fmean(mark_losses)),
         )
 
     def restore_sums(self, saved: Progress) -> None:
@@ -98,7 +123,7 @@ class Tracker:
 
     def go_to_mark(self, saved: Progress, mark: Mark) -> Callable[[], None]:
         """Undo what the batches of an unfinished step did. Returns a function that goes back to the save."""
-        at_save = self._running_values()
+        at_save = self._running_values(large_too=True)
         self._set_running_values(mark.running_values)
         paddle.assign(mark.loss, self.loss)
         rng.restore(mark.generators)
@@ -109,10 +134,9 @@ class Tracker:
 
         return return_to_save
 
-    def _running_values(self) -> dict[str, paddle.Tensor]:
-        if not self._has_running_values:
-            return {}
-        return {name: tensor.detach().clone() for name, tensor in self._model.running_values().items()}
+    def _running_values(self, *, large_too: bool) -> dict[str, paddle.Tensor]:
+        tensors = self._model.running_values() if self._has_running_values else {}
+        return {name: tensor.detach().clone() for name, tensor in tensors.items() if large_too or tensor.size <= SMALL}
 
     def _set_running_values(self, values: Mapping[str, paddle.Tensor]) -> None:
         for name, tensor in self._model.running_values().items():

@@ -1,5 +1,6 @@
 import random
 
+import datasets
 import numpy as np
 import paddle
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler as PretrainingSampler
@@ -119,3 +120,21 @@ def make_sampler(kind, dataset, args):
         "random": lambda: paddle.io.BatchSampler(dataset, shuffle=True, batch_size=size, drop_last=drop),
         "unknown": lambda: InPlaceSampler(dataset, size, args.dataset_rank, args.dataset_world_size),
     }[kind]()
+
+
+class ReadOnce(Stateful):
+    def __iter__(self):
+        for index in self.order()[self.position :]:
+            self.position += 1
+            yield sample(index, self.noisy)
+
+
+class HuggingFace(paddle.io.IterableDataset):
+    """It goes back to a loaded state whenever it is iterated."""
+
+    def __init__(self, length=22, noisy=False):
+        self.rows, self.noisy = datasets.Dataset.from_dict({"index": range(length)}).to_iterable_dataset(), noisy
+        self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+
+    def __iter__(self):
+        return (sample(row["index"], self.noisy) for row in self.rows)

@@ -2,9 +2,11 @@
 
 from functools import partial
 
+import numpy as np
 import paddle.distributed as dist
 import pytest
 
+from paddle_resume import ShardingIO
 from paddle_resume.state.tensors import SMALL
 from tests.kit import models
 from tests.kit.files import saved_tensors
@@ -32,6 +34,12 @@ def train(folder, sharded):
         unbroken = run(out, **options)
         assert unbroken.trainer.args.data_parallel_rank == expert_rank
         results[case] = unbroken, run(folder / "scratch", out / "checkpoint-2", **options), expert_rank
+
+    model = models.Experts("global", expert_rank, 2, width=20_000)
+    weight = np.zeros((4, 20_000), "float32")
+    weight[1, 2] = rank == 1
+    model.shared[0].weight.set_value(weight)
+    ShardingIO(model).save(folder / "one element", 0)
     return results
 
 
@@ -79,6 +87,7 @@ def test_large_replicas_that_clipping_drove_apart_are_noticed(job):
     assert saved["shared.0.weight"].size > SMALL
     assert saved["shared.0.weight@rank1"].tobytes() == job[1][1]["clipped"][0].weights["shared.0.weight"].tobytes()
     assert "differs between ranks" in next(job[0].glob("logs-*/workerlog.1")).read_text()
+    assert saved_tensors(job[0] / "one element/checkpoint-0")["shared.0.weight@rank1"].sum() == 1
 
 
 def test_globally_numbered_experts_load_into_one_process(job, tmp_path):

@@ -1,5 +1,6 @@
 """A background save holds its own step, appears whole or not at all, and reports its failure."""
 
+import shutil
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -8,8 +9,8 @@ import pytest
 from paddlenlp import trainer as stock
 from paddlenlp.trainer.integrations import WandbCallback
 
-from paddle_resume import SaveError, get_last_checkpoint
-from paddle_resume.store import staging
+from paddle_resume import SaveError, ShardingIO, get_last_checkpoint
+from paddle_resume.store import commit, staging
 from paddle_resume.store.writer import Writer
 from tests.kit import models
 from tests.kit.files import saved_tensors
@@ -71,11 +72,11 @@ def test_a_save_holds_its_own_step_whatever_comes_after(tmp_path, monkeypatch):
     # The optimizer's state is not copied until the next step asks for it, or else has run.
     asked, start = threading.Event(), Writer.start
 
-    def late_start(writer, payloads, copies, background):
+    def late_start(writer, payloads, copies, in_thread):
         assert copies
         wait = writer.copied.wait
         writer.copied.wait = lambda: (asked.set(), wait())
-        start(writer, payloads, [lambda: asked.wait(60), *copies], background=background)
+        start(writer, payloads, [lambda: asked.wait(60), *copies], in_thread=in_thread)
 
     monkeypatch.setattr(Writer, "start", late_start)
     release = callback(on_optimizer_end=lambda state, **kwargs: state.global_step >= 2 and asked.set())
@@ -145,7 +146,29 @@ def test_a_save_in_flight_commits_although_training_crashes(tmp_path, gate):
     assert names_in(tmp_path) == ["checkpoint-2"]
 
 
-def test_a_write_that_hangs_ends_in_an_error(tmp_path, gate):
+@pytest.mark.parametrize("background", [False, True])
+def test_a_write_that_hangs_ends_in_an_error(tmp_path, gate, background):
     with pytest.raises(SaveError, match=r"did not finish within 0.1 s.*--checkpoint_timeout"):
-        run(tmp_path, checkpoint_timeout=0.1, **ASYNC)
+        run(tmp_path, checkpoint_timeout=0.1, **ASYNC | {"use_async_save": background})
     assert names_in(tmp_path) == []
+
+
+def test_an_overdue_writer_cannot_commit_what_is_being_cleared_away(tmp_path, monkeypatch):
+    io = ShardingIO(models.Smooth(), timeout=0.5)
+    io.save(tmp_path, 1)
+    clearing, tried, rename, rmtree = threading.Event(), threading.Event(), commit._rename, shutil.rmtree
+
+    def stalled_rename(*args):
+        clearing.wait(60)
+        try:
+            return rename(*args)
+        finally:
+            tried.set()
+
+    monkeypatch.setattr(commit, "_rename", stalled_rename)
+    monkeypatch.setattr(
+        shutil, "rmtree", lambda *args, **kwargs: (clearing.set(), tried.wait(60), rmtree(*args, **kwargs))
+    )
+    with pytest.raises(SaveError, match="did not finish"):
+        io.save(tmp_path, 2, total_limit=1)
+    assert names_in(tmp_path) == ["checkpoint-1"]

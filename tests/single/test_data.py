@@ -23,7 +23,7 @@ from tests.kit.runs import (
     weights_of,
 )
 
-STREAMS = [data.Stream, data.Stateful, data.Restarting]
+STREAMS = [data.Stream, data.Stateful, data.Restarting, data.HuggingFace]
 
 
 @pytest.mark.parametrize("sampler", ["paddle", "pretraining", "random", "unknown"])
@@ -60,6 +60,36 @@ def test_with_the_scripts_own_order_a_run_equals_the_stock_trainers(tmp_path, op
     monkeypatch.setattr("paddle.io.dataloader.dataloader_iter.time", type("Time", (), {"sleep": lambda _: None}))
     expected = run_stock(tmp_path / "stock", save_strategy="no", **options)
     assert_exact(run(tmp_path / "ours", use_async_save=True, **options), expected, 0)
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+@pytest.mark.parametrize("length", [22, 20])
+def test_a_stream_that_is_read_once_stays_at_its_end(tmp_path, length, strategy):
+    options = {"data": partial(data.ReadOnce, length), "max_steps": 9, "save_strategy": strategy}
+    unbroken = run(tmp_path, **options)
+    assert_exact(run(tmp_path, "auto", **options), unbroken, unbroken.steps[-1][0])
+
+
+def test_a_stream_that_a_callback_sets_up_for_each_epoch(tmp_path):
+    class Shrink(stock.TrainerCallback):
+        length = 16
+
+        def on_epoch_begin(self, args, state, control, train_dataloader, **kwargs):
+            train_dataloader.dataset.length = self.length
+
+        def on_epoch_end(self, args, state, control, train_dataloader, **kwargs):
+            self.length -= 4
+
+        def on_train_begin(self, args, state, control, train_dataloader, **kwargs):
+            self.dataset = train_dataloader.dataset
+
+        def state_dict(self):
+            return self.length
+
+        def load_state_dict(self, length):
+            self.length = self.dataset.length = length
+
+    assert_exact_from_every_checkpoint(tmp_path, data=data.Stream, callbacks=[Shrink], max_steps=9)
 
 
 def test_the_default_order_trains_on_every_sample_in_whole_global_batches(tmp_path):

@@ -5,7 +5,9 @@ import pytest
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_resume import ShardingIO
-from tests.kit import models
+from paddle_resume.data.cursor import Batching
+from paddle_resume.data.loader import ResumableLoader
+from tests.kit import data, models
 
 
 def state(card, seed, offset):
@@ -55,6 +57,14 @@ def test_another_kind_of_device_gets_new_repeatable_streams(tmp_path, monkeypatc
     assert outcomes[0] == outcomes[1]
     (main,), (tracked,) = outcomes[0]
     assert len({main[1], tracked[1], 7, 8, 50, 51}) == 6
+
+
+def test_data_is_read_with_the_cpu_as_the_current_device(monkeypatch):
+    devices = ["gpu:1"]
+    monkeypatch.setattr(paddle.device, "get_device", lambda: devices[-1])
+    monkeypatch.setattr(paddle.device, "set_device", devices.append)
+    loader = paddle.io.DataLoader(data.Points(2), collate_fn=lambda samples: devices[-1])
+    assert [(seen, devices[-1]) for seen in ResumableLoader(loader, Batching(1), 0)] == [("cpu", "gpu:1")] * 2
 
 
 def test_a_stream_that_was_added_to_the_tracker_in_mid_run_comes_back(tmp_path):

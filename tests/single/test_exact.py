@@ -1,6 +1,7 @@
 """On the same layout, a resumed run ends bit for bit where the unbroken one does."""
 
 from collections import deque
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -88,6 +89,45 @@ def test_a_run_stopped_inside_a_step_does_that_step_again(tmp_path, step):
     unbroken = run(tmp_path / "unbroken", **options)
     run(tmp_path / "out", callbacks=[stop_at(step, "on_substep_end")], **options)
     assert_exact(run(tmp_path / "out", "auto", **options), unbroken, step)
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_optimizer_begin"])
+def test_a_save_after_an_interrupt_is_exact_or_refused(tmp_path, event):
+    def interrupt(self, args, state, control, **kwargs):
+        if state.global_step == 2:
+            raise KeyboardInterrupt
+
+    trainer = build(
+        tmp_path / "out", callbacks=[type("Interrupt", (stock.TrainerCallback,), {event: interrupt})]
+    ).trainer
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    with pytest.raises(SaveError, match="middle of a step") if "optimizer" in event else nullcontext():
+        trainer._save_checkpoint(trainer.model)
+    assert_exact(run(tmp_path / "out", "auto"), run(tmp_path / "unbroken"), 2)
+
+
+def test_left_over_batches_count_once_in_a_large_buffer(tmp_path):
+    class Queue(models.Smooth):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", paddle.zeros([70_000]))
+
+        def forward(self, x, labels):
+            self.queue = self.queue + x.mean()
+            return super().forward(x + self.queue[0], labels)
+
+    options = {"sampler": "paddle", "gradient_accumulation_steps": 4, "save_strategy": "epoch", "num_train_epochs": 3}
+    assert_exact_from_every_checkpoint(tmp_path, model=Queue, **options)
+
+
+def test_a_model_whose_state_dict_hands_out_copies(tmp_path):
+    def model():
+        network = models.Net()
+        network.register_state_dict_hook(lambda state: {name: tensor.clone() for name, tensor in state.items()})
+        return network
+
+    assert_exact_from_every_checkpoint(tmp_path, model=model, save_steps=5)
 
 
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
@@ -199,6 +239,20 @@ def test_a_criterion_with_parameters_of_its_own(tmp_path):
 )
 def test_language_models(tmp_path, model):
     assert_exact_from_every_checkpoint(tmp_path, model=model, data=data.Tokens, save_steps=4)
+
+
+@pytest.mark.parametrize("changes", [{3: True}, {0: True, 3: False}, {0: True, 2: False, 4: True}], ids=str)
+@pytest.mark.parametrize("model", [models.llama, models.lora])
+def test_layers_that_a_callback_freezes_and_thaws(tmp_path, model, changes):
+    class Freeze(stock.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step in changes:
+                model.lm_head.weight.stop_gradient = changes[state.global_step]
+
+        on_train_begin = on_step_end
+
+    options = {"model": model, "data": data.Tokens, "callbacks": [Freeze]}
+    assert_exact_from_every_checkpoint(tmp_path, save_steps=5, **options)
 
 
 def test_lora_that_rewrites_its_base(tmp_path):

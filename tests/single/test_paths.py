@@ -203,6 +203,30 @@ def test_auto_never_starts_fresh_over_a_stock_run(tmp_path):
     assert_same_tensors(loads_weights_only(tmp_path / "checkpoint-2", tmp_path / "new", **LLAMA), stock.weights)
 
 
+def test_a_stock_checkpoint_of_the_same_step_is_moved_aside_whole(tmp_path, log):
+    run_stock(tmp_path, **LLAMA)
+    before = {path.name: path.read_bytes() for path in tmp_path.glob("checkpoint-2/*")}
+    options = LLAMA | {"max_steps": 4, "save_total_limit": 1, "use_async_save": True}
+    loads_weights_only(tmp_path / "checkpoint-2", tmp_path, **options)
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("stock-checkpoint-2-*/*")} == before
+    assert any("Starting fresh, although" in line for line in log)
+
+
+def test_a_scripts_weights_beside_a_save_that_never_committed_are_no_checkpoint(tmp_path):
+    paddle.save({}, str(tmp_path / "checkpoint-1/ema_model.pdparams"))
+    assert run(tmp_path, "auto", max_steps=1).first_step == 0
+
+
+def test_a_checkpoints_path_means_that_one_even_if_it_holds_others(out):
+    shutil.move(out / "checkpoint-10", out / "checkpoint-5")
+    assert run(out, out / "checkpoint-5", save_strategy="no").first_step == 5
+
+
+def test_another_optimizer_with_the_same_slots_is_named(out, log):
+    run(out, "auto", optimizers=lambda model: (paddle.optimizer.Lamb(parameters=model.parameters()), None))
+    assert any("it is Lamb, and the checkpoint's was AdamW" in line for line in log)
+
+
 def test_ignoring_the_optimizer_at_save_and_at_load(tmp_path):
     trained = run(tmp_path / "a", ignore_save_lr_and_optim=True, **LLAMA)
     (checkpoint,) = checkpoints(tmp_path / "a")

@@ -15,6 +15,7 @@ from paddlenlp.transformers import AutoModelForCausalLM
 from paddlenlp.trl import SFTConfig, SFTTrainer
 
 from paddle_resume import ResumeArguments, ResumeMixin, Trainer, TrainingArguments, UnsupportedError
+from paddle_resume.state import rng
 from tests.kit import data, models
 from tests.kit.runs import (
     assert_exact,
@@ -167,6 +168,26 @@ def test_an_adapter_is_saved_without_its_base_and_opens_with_from_pretrained(tmp
     assert not any("frozen base model" in line for line in log)
     run(tmp_path, "auto", model=partial(models.lora, base_seed=8), **LLAMA)
     assert any("frozen base model is not the one" in line for line in log)
+
+
+def test_a_prefix_resumes_and_opens_with_from_pretrained(tmp_path):
+    from paddlenlp.peft import PrefixConfig, PrefixModelForCausalLM
+    from paddlenlp.peft.prefix import llama_postprocess_past_key_value as postprocess
+
+    def base():
+        with rng.Private():
+            paddle.seed(7)
+            return models.llama()
+
+    def prefixed():
+        sizes = {"num_prefix_tokens": 2, "num_attention_heads": 2, "num_hidden_layers": 1, "hidden_size": 16}
+        model = PrefixModelForCausalLM(base(), PrefixConfig(**sizes, dtype="float32"), postprocess)
+        model.mark_only_prefix_as_trainable()
+        return model
+
+    result = assert_exact_from_every_checkpoint(tmp_path, model=prefixed, data=data.Tokens, save_steps=6)
+    opened = PrefixModelForCausalLM.from_pretrained(base(), str(tmp_path / "unbroken/checkpoint-12"), postprocess)
+    assert_same_tensors(weights_of(opened), result.weights)
 
 
 def test_the_tokenizer_is_saved(tmp_path):

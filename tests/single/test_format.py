@@ -1,0 +1,39 @@
+"""Checkpoints that a release wrote keep opening. The fixtures are never written again.
+
+Each run's folder holds a checkpoint, and the last one of the same unbroken run.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from paddle_resume import get_last_checkpoint
+from paddle_resume.store.manifest import FORMAT_VERSION
+from tests.kit import data, models
+from tests.kit.files import saved_tensors
+from tests.kit.runs import assert_close_tensors, assert_same_tensors, checkpoints, run
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+COMMON = {"per_device_train_batch_size": 3, "adam_epsilon": 1e-3, "max_steps": 4, "save_steps": 2}
+LEFT_OVER = COMMON | {"gradient_accumulation_steps": 3, "save_strategy": "epoch"}
+RUNS = {
+    "left-over-sampler": LEFT_OVER | {"sampler": "unknown"},
+    "left-over-stream": LEFT_OVER | {"data": data.Stateful},
+    # This one was written by two ranks, under sharding stage 1.
+    "sharded": COMMON | {"model": models.Smooth, "gradient_accumulation_steps": 2},
+}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_checkpoint_loads_whole_and_trains_on_as_it_did(tmp_path, version, name):
+    folder = FIXTURES / f"format-{version}" / name
+    middle, last = checkpoints(folder)
+    assert get_last_checkpoint(folder, verify=True) == str(last)
+
+    loaded = run(tmp_path, last, **RUNS[name])
+    assert_same_tensors(loaded.weights | loaded.moments, saved_tensors(last))
+    # Another processor may round differently.
+    resumed = run(tmp_path, middle, **RUNS[name])
+    assert [step for step, *_ in resumed.steps] == [3, 4]
+    assert_close_tensors(resumed.weights, loaded.weights)
