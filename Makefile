@@ -13,7 +13,7 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo test test-quick lint lock
+.PHONY: demo bench test test-kills test-quick lint lock
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -21,6 +21,12 @@ export DEVICE
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-kills: $(VENV)/.installed
+	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/ranks/test_kills.py
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/bench.py
 
 test-quick: $(VENV)/.installed
 	$(BIN)/python -m pytest tests/pure

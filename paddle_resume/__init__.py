@@ -13,7 +13,7 @@ from paddle_resume.errors import (
 )
 
 if TYPE_CHECKING:
-    from paddle_resume.sharding_io import Restored, ShardingIO
+    from paddle_resume.sharding_io import Restored, Saved, ShardingIO
     from paddle_resume.store.catalog import get_last_checkpoint
     from paddle_resume.trainer.arguments import ResumeArguments, TrainingArguments
     from paddle_resume.trainer.mixin import ResumeMixin, Trainer
@@ -29,6 +29,7 @@ __all__ = [
     "ResumeArguments",
     "ResumeMixin",
     "SaveError",
+    "Saved",
     "ShardingIO",
     "Trainer",
     "TrainingArguments",
@@ -41,6 +42,7 @@ _HOMES = {
     "Restored": "sharding_io",
     "ResumeArguments": "trainer.arguments",
     "ResumeMixin": "trainer.mixin",
+    "Saved": "sharding_io",
     "ShardingIO": "sharding_io",
     "Trainer": "trainer.mixin",
     "TrainingArguments": "trainer.arguments",

@@ -38,9 +38,12 @@ def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
     def create_group(backend: str, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
         if backend == "gloo" and (group := kwargs.get("group_id")):
             key = f"paddle_resume/port/{group}"
+            port = free_port() if rank == 0 else int(store.get(key))
+            # The server listens before its port is known, since a client that comes early waits for seconds.
+            own = core.TCPStore("127.0.0.1", port, rank == 0, 1, timeout=_STORE_TIMEOUT_SECONDS)
             if rank == 0:
-                store.set(key, str(free_port()))
-            store = core.TCPStore("127.0.0.1", int(store.get(key)), rank == 0, size, timeout=_STORE_TIMEOUT_SECONDS)
+                store.set(key, str(port))
+            store = own
             stores.append(store)
         return create(backend, store, rank, size, *args, **kwargs)
 

@@ -1,12 +1,14 @@
 """How a run is spread over ranks."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 
 class Layout(Struct, frozen=True, omit_defaults=True):
     """The number of ranks and the degrees of parallelism. A degree of 1 means "not used"."""
 
-    world_size: int
+    world_size: Annotated[int, Meta(ge=1)]
     data_parallel: int = 1
     sharding: int = 1
     sharding_stage: int = 0

@@ -2,5 +2,6 @@
 
 from paddle_resume.sharding_io.component import ShardingIO
 from paddle_resume.sharding_io.loading import Restored
+from paddle_resume.sharding_io.saving import Saved
 
-__all__ = ["Restored", "ShardingIO"]
+__all__ = ["Restored", "Saved", "ShardingIO"]

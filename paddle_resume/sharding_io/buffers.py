@@ -1,35 +1,75 @@
 """Host memory for a background save, allocated once and reused."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from paddle_resume.plan.pieces import Piece
+from paddle_resume.state import pinned
 from paddle_resume.state.tensors import Live, host_bytes, on_host
-from paddle_resume.store.tensor_file import Bytes, Payload
+from paddle_resume.store.tensor_file import Payload
+
+
+@dataclass
+class Snapshot:
+    payloads: list[Payload] = field(default_factory=list)
+    copies: list[Callable[[], object]] = field(default_factory=list)  # for the writer, before the optimizer steps
+    waits: list[Callable[[], object]] = field(default_factory=list)  # for the writer, before it writes
+    transfer: pinned.Transfer | None = None  # the optimizer's state, on its way from a card
 
 
 class Buffers:
     def __init__(self) -> None:
-        self._held: dict[Piece, Bytes] = {}
+        self._plain: dict[Piece, Any] = {}
+        self._pinned: dict[Piece, Any] = {}
+        self._toucher: threading.Thread | None = None
 
-    def snapshot(
-        self, lives: Sequence[Live], *, defer_optimizer: bool
-    ) -> tuple[list[Payload], list[Callable[[], object]]]:
-        """Copy the tensors. Returns what to write, and the copies that are left for the writer to make."""
-        self._held = {live.piece: self._held[live.piece] for live in lives if live.piece in self._held}
-        payloads = []
-        deferred: list[Callable[[], object]] = []
+    def reserve(self, lives: Sequence[Live]) -> None:
+        """Allocate ahead of the first save. Copying into new pages takes ten times as long as into used ones."""
+        new = self._allocate(lives)
+        self._toucher = threading.Thread(target=lambda: [buffer.fill(0) for buffer in new], daemon=True)
+        self._toucher.start()
+
+    def _allocate(self, lives: Sequence[Live]) -> list[Any]:
+        """Have buffers for just these tensors. Returns the plain ones that are new."""
+        if self._toucher is not None:
+            self._toucher.join()
+        copier = pinned.copier()
+        direct = {live.piece for live in lives if copier and live.piece.nbytes and not on_host(live.tensor)}
+        plain = [live.piece for live in lives if live.piece not in direct]
+        new = {piece: np.empty(piece.nbytes, np.uint8) for piece in plain if piece not in self._plain}
+        self._plain = {piece: self._plain[piece] for piece in plain if piece not in new} | new
+        if copier:
+            held = self._pinned
+            self._pinned = {piece: held[piece] if piece in held else copier.allocate(piece.nbytes) for piece in direct}
+        return list(new.values())
+
+    def snapshot(self, lives: Sequence[Live], *, defer_optimizer: bool) -> Snapshot:
+        """Copy the tensors, or start to."""
+        self._allocate(lives)
+        snapshot = Snapshot()
+        from_card: dict[bool, list[Any]] = {False: [], True: []}
         for piece, tensor, _ in lives:
-            if piece not in self._held:
-                self._held[piece] = np.empty(piece.nbytes, np.uint8)
-            buffer = self._held[piece]
-            copy = functools.partial(np.copyto, buffer, host_bytes(tensor))
-            # From an accelerator the bytes have just been fetched, and holding on to them would double the memory.
-            if defer_optimizer and piece.section == "optimizer" and on_host(tensor):
-                deferred.append(copy)
+            defer = defer_optimizer and piece.section == "optimizer"
+            if piece in self._pinned:
+                from_card[defer].append((self._pinned[piece], tensor))
+                snapshot.payloads.append(Payload(piece, functools.partial(pinned.Copier.read, self._pinned[piece])))
+                continue
+            copy = functools.partial(np.copyto, self._plain[piece], host_bytes(tensor))
+            # From another device the bytes have just been fetched, and holding on to them would double the memory.
+            if defer and on_host(tensor):
+                snapshot.copies.append(copy)
             else:
                 copy()
-            payloads.append(Payload(piece, buffer.view))
-        return payloads, deferred
+            snapshot.payloads.append(Payload(piece, self._plain[piece].view))
+
+        if copier := pinned.copier():
+            weights, snapshot.transfer = copier.start(from_card[False]), copier.start(from_card[True])
+            # A callback may change the weights at once.
+            weights.hold_back_compute()
+            snapshot.waits += [weights.wait, snapshot.transfer.wait]
+        return snapshot

@@ -9,7 +9,7 @@ from paddle_resume.errors import CheckpointError
 from paddle_resume.plan.layout import Layout
 from paddle_resume.sharding_io import loading
 from paddle_resume.sharding_io.loading import Restored
-from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Request, Saver
+from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Request, Saved, Saver
 from paddle_resume.state.layout import check_supported
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.training import TrainingState
@@ -38,16 +38,19 @@ class ShardingIO:
         if not timeout > 0:
             raise CheckpointError(f"The checkpoint timeout must be a positive number of seconds, not {timeout}.")
         self._state = TrainingState(ModelState(model), optimizer, lr_scheduler, scaler)
-        self._damaged: set[Path] = set()
         self.layout: Layout = self._state.layout()
-        self._saver = Saver(self._state, self.layout, timeout, self._damaged)
+        self._saver = Saver(self._state, self.layout, timeout)
 
     def prepare(self, output_dir: str | os.PathLike[str]) -> None:
-        """Check that all ranks can write to `output_dir`, and clear away what a killed save left.
+        """Lock `output_dir`, check that all ranks can write to it, and clear away what a killed save left.
 
         The first save does this too. Call it earlier to learn of a fault before training.
         """
         self._saver.prepare(clean_path(output_dir))
+
+    def reserve(self, *, weights_only: bool = False) -> None:
+        """Get the plan and the memory for background saves ready. Call it after the first optimizer step."""
+        self._saver.reserve(weights_only=weights_only)
 
     def save(
         self,
@@ -94,6 +97,11 @@ class ShardingIO:
         """Whether a background save has yet to be seen committed by `poll` or `wait`."""
         return self._saver.saving
 
+    @property
+    def last_save(self) -> Saved | None:
+        """The last save that was seen committed."""
+        return self._saver.last
+
     def wait_for_copy(self) -> None:
         """Block until the optimizer may step again. Ranks need not call this together."""
         self._saver.wait_for_copy()
@@ -107,7 +115,7 @@ class ShardingIO:
         self._saver.wait()
 
     def close(self) -> None:
-        """After an exception, when the other ranks may be gone: give the last save a moment to commit."""
+        """Give the last save a moment to commit, and unlock. It talks to no other rank, so is safe after an error."""
         self._saver.close()
 
     def load(
@@ -128,4 +136,4 @@ class ShardingIO:
         self.wait()
         if not isinstance(path, Located):
             path = loading.find(clean_path(path), weights_only=weights_only, missing_ok=missing_ok)
-        return loading.load(self._state, path, weights_only=weights_only, check=check, damaged=self._damaged)
+        return loading.load(self._state, path, weights_only=weights_only, check=check)

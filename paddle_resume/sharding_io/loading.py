@@ -1,7 +1,9 @@
 """Loading: read, plan, restore."""
 
 import functools
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,16 @@ from paddle_resume.plan.writes import ambiguous_experts, identified
 from paddle_resume.sharding_io.saving import EXTRA
 from paddle_resume.state import ranks, rng
 from paddle_resume.state.optimizer import OWN_VALUE, OptimizerState
-from paddle_resume.state.tensors import Live, assign, code_of_array, from_raw
-from paddle_resume.state.training import RNG, TrainingState
+from paddle_resume.state.tensors import Live, assign, code_of_array, from_raw, writable_bytes
+from paddle_resume.state.training import REQUIRED_VALUES, RNG, TrainingState
 from paddle_resume.stock import folders
 from paddle_resume.stock.weights import read_weights
 from paddle_resume.store import catalog, values
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.locate import Located, locate
+from paddle_resume.store.tensor_file import Bytes
 
+_READERS = 2
 _OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
 
 
@@ -55,7 +59,6 @@ def load(
     *,
     weights_only: bool,
     check: Callable[[Restored], None] | None,
-    damaged: set[Path],
 ) -> Restored | None:
     """Load the first sound checkpoint. A later one overwrites all that a damaged one had set."""
     faults = []
@@ -63,9 +66,13 @@ def load(
         try:
             if located.foreign:
                 return _load_foreign(state, path)
-            return _load_ours(state, path, weights_only, check)
+            restored = _load_ours(state, path, weights_only, check)
+            if ranks.rank() == 0 and not weights_only:
+                catalog.note_damage(path, None)
+            return restored
         except DamagedCheckpointError as fault:
-            damaged.add(path.resolve())
+            if ranks.rank() == 0 and not located.foreign:
+                catalog.note_damage(path, fault)
             if located.run is None:
                 advice = f'Pass another checkpoint, or {path.parent} or "auto" to take the newest sound one.'
                 raise DamagedCheckpointError(f"{fault} {advice}") from fault
@@ -88,6 +95,9 @@ def _load_ours(
             raise folders.only_weights(path)
         if ranks.rank() == 0:
             checkpoint.check_sizes()
+            if state.model.adapter_only:
+                # It may hold base weights that an older checkpoint would not overwrite. Adapters are small.
+                checkpoint.check_bytes()
         saved = {} if weights_only else _read_values(checkpoint)
         extra = {name.removeprefix(EXTRA): value for name, value in saved.items() if name.startswith(EXTRA)}
         restored = Restored(path, manifest.global_step, manifest.layout, manifest.metadata, extra)
@@ -105,8 +115,9 @@ def _load_ours(
 
     with ranks.together():
         sources = [(_source(checkpoint, identified(live.piece, ambiguous)), live) for live in lives]
-        for piece, live in sorted(sources, key=lambda source: checkpoint.position(source[0])):
-            assign(live, checkpoint.read(piece))
+        _read_tensors(checkpoint, sources)
+    # Only now that every rank has sound tensors, since another checkpoint might not overwrite all of this.
+    with ranks.together():
         state.model.loaded()
         if not weights_only:
             state.set_values(optimizer, saved)
@@ -117,6 +128,25 @@ def _load_ours(
     if not weights_only:
         _restore_rng(checkpoint, saved)
     return restored
+
+
+def _read_tensors(checkpoint: Checkpoint, sources: list[tuple[Piece, Live]]) -> None:
+    """Threads read a few tensors ahead: straight into those on the CPU, and into host memory for a card."""
+    ahead: deque[tuple[Future[Bytes], Live | None]] = deque()
+
+    def finish(keep: int) -> None:
+        while len(ahead) > keep:
+            reading, live = ahead.popleft()
+            data = reading.result()
+            if live is not None:
+                assign(live, data)
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        for piece, live in sorted(sources, key=lambda source: checkpoint.position(source[0])):
+            memory = writable_bytes(live.tensor)
+            ahead.append((pool.submit(checkpoint.read, piece, memory), live if memory is None else None))
+            finish(keep=_READERS)
+        finish(keep=0)
 
 
 def _misfit(path: Path, what: str, lines: list[str], advice: str) -> IncompatibleCheckpointError:
@@ -160,6 +190,8 @@ def _read_values(checkpoint: Checkpoint) -> dict[str, Any]:
         # A rank that is still there keeps its random streams, whatever happened to the others.
         elif piece.rank == ranks.rank() and (same_ranks or piece.name.startswith(RNG)):
             chosen[piece.name] = piece
+    if missing := [name for name in REQUIRED_VALUES if name not in chosen]:
+        raise DamagedCheckpointError(f"{checkpoint.path} lacks {listed(missing)}.")
     return {
         name: values.decode(checkpoint.read(piece).data, f"{name} in {checkpoint.path}", from_raw)
         for name, piece in chosen.items()
@@ -193,7 +225,10 @@ def _load_foreign(state: TrainingState, path: Path) -> Restored:
         if state.model.adapter_only:
             optional |= {name for name, live in lives.items() if live.tensor.stop_gradient}
         read = functools.partial(read_weights, path, adapter=state.model.adapter_only)
-        saved = [Piece("model", name, code_of_array(array), array.shape) for name, array in read()]
+        try:
+            saved = [Piece("model", str(name), code_of_array(array), array.shape) for name, array in read()]
+        except ValueError as error:
+            raise IncompatibleCheckpointError(f"{path} cannot be loaded: {error}.") from error
         present = {piece.name for piece in saved}
         lines = misfits(
             (piece for piece in saved if piece.name in lives or piece.name not in optional),

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
+import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from numbers import Integral
 from pathlib import Path
@@ -14,12 +16,14 @@ import msgspec
 
 from paddle_resume.errors import SaveError
 from paddle_resume.plan.layout import Layout
-from paddle_resume.sharding_io.buffers import Buffers
+from paddle_resume.sharding_io.buffers import Buffers, Snapshot
 from paddle_resume.sharding_io.planner import Planner
 from paddle_resume.state import ranks
-from paddle_resume.state.tensors import as_raw, host_bytes, on_host
+from paddle_resume.state.optimizer import OptimizerState
+from paddle_resume.state.pinned import Transfer
+from paddle_resume.state.tensors import Live, as_raw, host_bytes, on_host
 from paddle_resume.state.training import TrainingState
-from paddle_resume.store import catalog, commit, names, values
+from paddle_resume.store import catalog, commit, lock, names, values
 from paddle_resume.store.manifest import Manifest
 from paddle_resume.store.retention import Retention
 from paddle_resume.store.tensor_file import Payload
@@ -48,6 +52,27 @@ class Request:
         return self.run / names.checkpoint_name(self.step)
 
 
+@dataclass(frozen=True)
+class Saved:
+    """A committed save."""
+
+    path: Path
+    step: int
+    bytes: int
+    pause_seconds: float  # for which the slowest rank's training stood still
+    commit_seconds: float  # from the start of the save
+
+
+@contextlib.contextmanager
+def claimed(run: Path) -> Iterator[None]:
+    """Collective. Keep other jobs out of a run's folder."""
+    with contextlib.ExitStack() as held:
+        with _writing(run):
+            if ranks.rank() == 0:
+                held.enter_context(lock.locked(run))
+        yield
+
+
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     with ranks.together():
@@ -60,18 +85,23 @@ def _writing(folder: Path) -> Iterator[None]:
 class Saver:
     """Has at most one save in flight."""
 
-    def __init__(self, state: TrainingState, layout: Layout, timeout: float, damaged: set[Path]) -> None:
+    def __init__(self, state: TrainingState, layout: Layout, timeout: float) -> None:
         self._state = state
         self._layout = layout
         self._timeout = timeout
-        self._damaged = damaged
         self._sequences: dict[Path, int] = {}  # the last number given out in each run's folder
         self._planner = Planner(layout)
         self._buffers = Buffers()
         self._writer: Writer | None = None
+        self._transfer: Transfer | None = None
+        self._step, self._pause = 0, 0.0  # of the save in flight
+        self.last: Saved | None = None
+        self._claims = contextlib.ExitStack()
+        weakref.finalize(self, self._claims.close)
 
     def prepare(self, run: Path) -> None:
         self.wait()
+        self._claims.enter_context(claimed(run))
         probe, sequence = None, 0
         with _writing(run):
             if ranks.rank() == 0:
@@ -86,8 +116,19 @@ class Saver:
         self._remove(folder)
         self._sequences[run] = sequence
 
-    def save(self, request: Request) -> Path:
+    def reserve(self, *, weights_only: bool) -> None:
         self.wait()
+        with ranks.together():
+            lives = self._tensors(None if weights_only else self._state.optimizer_state())
+        self._buffers.reserve(self._planner.share(lives, {})[0])
+
+    def _tensors(self, optimizer: OptimizerState | None) -> list[Live]:
+        return self._state.weights() + (optimizer.listing() if optimizer else [])
+
+    def save(self, request: Request) -> Path:
+        called = time.monotonic()
+        self.wait()
+        started = time.monotonic()
         if request.run not in self._sequences:
             self.prepare(request.run)
 
@@ -99,7 +140,7 @@ class Saver:
             named = self._state.values(optimizer) | {EXTRA + name: value for name, value in request.extra.items()}
             blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
             optimizer = None if request.weights_only else optimizer
-            lives = self._state.weights() + (optimizer.listing() if optimizer else [])
+            lives = self._tensors(optimizer)
         lives, small = self._planner.share(lives, blobs)
 
         opened = None
@@ -117,17 +158,18 @@ class Saver:
                 raise SaveError(f"All ranks must save the same step, and they gave {list(steps)}.")
             plan = self._commit_plan(request, folder, optimizer and optimizer.kind) if ranks.rank() == 0 else None
             if background:
-                payloads, copies = self._buffers.snapshot(lives, defer_optimizer=request.defer_optimizer_copy)
+                snapshot = self._buffers.snapshot(lives, defer_optimizer=request.defer_optimizer_copy)
             else:
-                payloads = [Payload(live.piece, functools.partial(host_bytes, live.tensor)) for live in lives]
-                copies = []
+                snapshot = Snapshot([Payload(live.piece, functools.partial(host_bytes, live.tensor)) for live in lives])
 
-        self._writer = Writer(folder, request.target, ranks.rank(), ranks.world_size(), self._timeout, plan)
+        self._writer = Writer(folder, request.target, ranks.rank(), ranks.world_size(), self._timeout, plan, started)
         # Only the main thread reads from a card. Any other write goes to a thread, where it can time out.
         in_thread = background or all(on_host(live.tensor) for live in lives)
-        self._writer.start(payloads + small, copies, in_thread=in_thread)
+        self._writer.start(snapshot.payloads + small, snapshot.copies, snapshot.waits, in_thread=in_thread)
+        self._transfer, self._step, self._pause = snapshot.transfer, int(request.step), time.monotonic() - called
         if not background:
             self.wait()
+            self.last = self.last and replace(self.last, pause_seconds=max(ranks.gather(time.monotonic() - called)))
         return request.target
 
     def _commit_plan(self, request: Request, folder: Path, optimizer: str | None) -> Commit:
@@ -159,7 +201,6 @@ class Saver:
             request.retention,
             stale,
             catalog.is_stock(request.target),
-            self._damaged,
         )
 
     @property
@@ -167,13 +208,20 @@ class Saver:
         return self._writer is not None
 
     def wait_for_copy(self) -> None:
+        if self._transfer is not None:
+            self._transfer.hold_back_compute()
+            self._transfer = None
         if self._writer is not None:
+            started = time.monotonic()
             self._writer.copied.wait()
+            self._pause += time.monotonic() - started
 
     def poll(self) -> bool:
         if (writer := self._writer) is None:
             return True
-        failed, finished = zip(*ranks.gather((writer.failure() is not None, writer.finished.is_set())), strict=True)
+        # A failure is set before the writer finishes, so it must be read after.
+        status = writer.finished.is_set(), writer.failure() is not None, writer.committed, self._pause
+        finished, failed, committed, pauses = zip(*ranks.gather(status), strict=True)
         if any(failed):
             self._writer = None
             # A writer that hangs may still be reading the old buffers.
@@ -187,6 +235,8 @@ class Saver:
                     writer.cancel()
         elif all(finished):
             self._writer = None
+            size, seconds = committed[0]
+            self.last = Saved(writer.target, self._step, size, max(pauses), seconds)
         return self._writer is None
 
     def wait(self) -> None:
@@ -200,6 +250,8 @@ class Saver:
             self._writer.join(GRACE_SECONDS)
             self._writer.cancel()
             self._writer = None
+        self._claims.close()
+        self._sequences.clear()
 
     @contextlib.contextmanager
     def _removed_on_failure(self, folder: Path) -> Iterator[None]:

@@ -114,7 +114,8 @@ class OptimizerState:
             if hasattr(parameter, "main_grad"):
                 parameter.main_grad = paddle.zeros(parameter.shape, "float32") if wanted else None
             elif wanted:
-                parameter.grad = paddle.zeros(parameter.shape, parameter.dtype)
+                # Assigning to .grad would make a second copy.
+                parameter._copy_gradient_from(paddle.zeros(parameter.shape, parameter.dtype))
             else:
                 parameter.clear_gradient(False)
 

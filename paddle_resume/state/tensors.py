@@ -1,5 +1,6 @@
 """Paddle tensors as bytes."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,15 +64,30 @@ def on_host(tensor: paddle.Tensor) -> bool:
     return bool(tensor.place.is_cpu_place())
 
 
+def _shared_bytes(tensor: paddle.Tensor) -> Bytes | None:
+    if not (on_host(tensor) and tensor.size > SMALL and tensor.is_contiguous()):
+        return None
+    # DLPack has no bfloat16 or float8, so every type goes as bytes.
+    tensor = tensor.detach()
+    return np.from_dlpack(tensor if tensor.dtype == paddle.uint8 else tensor.view("uint8")).reshape(-1)
+
+
 def host_bytes(tensor: paddle.Tensor) -> Bytes:
     """The tensor's bytes. For a tensor on the CPU this may be a view, which changes with it."""
-    tensor = tensor.detach()
-    if on_host(tensor) and tensor.size > SMALL and tensor.is_contiguous():
-        # DLPack has no bfloat16 or float8, so every type goes as bytes.
-        array = np.from_dlpack(tensor if tensor.dtype == paddle.uint8 else tensor.view("uint8"))
-    else:
-        array = np.ascontiguousarray(tensor.numpy())
-    return array.reshape(-1).view(np.uint8)
+    shared = _shared_bytes(tensor)
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8) if shared is None else shared
+
+
+def writable_bytes(tensor: paddle.Tensor) -> Bytes | None:
+    """The tensor's own memory, if a file can be read straight into it."""
+    shared = _shared_bytes(tensor)
+    return None if shared is None else memory_at(shared.ctypes.data, shared.size, owner=shared)
+
+
+def memory_at(address: int, size: int, *, owner: object) -> Bytes:
+    memory: Any = (ctypes.c_uint8 * size).from_address(address)
+    memory.owner = owner
+    return np.frombuffer(memory, np.uint8)
 
 
 def _array(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -13,6 +13,7 @@ from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.tensors import Live
 
 RNG = "rng/"
+REQUIRED_VALUES = ("schedulers", "scaler", "optimizer", "without_gradient", "base_model", RNG + "python")
 
 
 @dataclass

@@ -2,9 +2,11 @@
 
 import json
 import pickle
+import re
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes  # noqa: F401  It teaches numpy the type bfloat16, which safetensors asks for by name.
 import numpy as np
@@ -20,25 +22,45 @@ _ADAPTER_FILES = (
 )
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """Builds arrays and nothing else, so that a stranger's file runs no code."""
+class _Inert:
+    """Stands in for numpy's array and dtype, whose own unpickling can crash the process on a damaged file."""
 
-    _ALLOWED = frozenset(
-        {
-            ("_codecs", "encode"),
-            ("builtins", "tuple"),
-            ("collections", "OrderedDict"),
-            ("numpy", "dtype"),
-            ("numpy", "ndarray"),
-            ("numpy.core.multiarray", "_reconstruct"),
-            ("numpy._core.multiarray", "_reconstruct"),
-        }
-    )
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def array(self) -> NDArray[Any]:
+        _, shape, dtype, is_fortran, data = self.state
+        kind = dtype.arguments[0]
+        if not re.fullmatch("[biufc][0-9]{1,2}", kind) or dtype.state[1] not in "<|":
+            raise ValueError(f"it holds an array of type {kind!r}")
+        return np.frombuffer(data, kind).reshape(shape, order="F" if is_fortran else "C")
+
+
+class _ArrayUnpickler(pickle._Unpickler):
+    """Builds arrays and nothing else, so that a stranger's file runs no code.
+
+    The unpickler in C would allocate whatever a damaged length or index asks for.
+    """
+
+    _ALLOWED: ClassVar[dict[tuple[str, str], Any]] = {
+        ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
+        ("builtins", "tuple"): tuple,
+        ("collections", "OrderedDict"): OrderedDict,
+        ("numpy", "dtype"): _Inert,
+        ("numpy", "ndarray"): _Inert,
+        ("numpy.core.multiarray", "_reconstruct"): _Inert,
+        ("numpy._core.multiarray", "_reconstruct"): _Inert,
+    }
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in self._ALLOWED:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not an array")
-        return super().find_class(module, name)
+        allowed = self._ALLOWED[module, name]
+        # A pickle can set attributes on what it is given, so it never gets our class itself.
+        return lambda *arguments: allowed(*arguments)
 
 
 def read_weights(folder: Path, *, adapter: bool) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -79,5 +101,5 @@ def _pickled(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
     for name, value in state.items():
         # paddle.save writes a tensor as an array, or as its generated name and an array.
         array = value[-1] if isinstance(value, tuple) else value
-        if isinstance(array, np.ndarray):
-            yield name, array
+        if isinstance(array, _Inert):
+            yield name, array.array()

@@ -1,5 +1,6 @@
 """Which checkpoints a run's folder holds, and which of them is the newest."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,11 @@ class Entry:
     sequence: int | None = None  # None if the manifest cannot be read
     renamed: bool = False  # the folder does not have the name that its save gave it
     fault: CheckpointError | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        """As far as is known without reading the tensors."""
+        return self.fault is None and not os.path.lexists(self.path / names.DAMAGE_NOTE)
 
 
 def clean_path(path: str | os.PathLike[str]) -> Path:
@@ -95,8 +101,20 @@ def candidates(run: Path) -> list[Path]:
         raise folders.refusal(list(stock)[-1])
     if later := [path.name for path, step in stock.items() if step > max(entry.step for entry in entries)]:
         logger.warning(f"Passing over {listed(later)} in {run}, which paddle_resume did not write.")
+    if renamed := [entry.path.name for entry in entries if entry.renamed and not entry.path.name.startswith(".")]:
+        logger.warning(f"In {run}, the manifest of {listed(renamed)} is that of another step: a copy, or a mix-up.")
     # One without a readable manifest may be the newest: trying it first gets it reported.
     return [entry.path for entry in sorted(entries, key=lambda entry: entry.sequence is not None)]
+
+
+def note_damage(path: Path, fault: CheckpointError | None) -> None:
+    """Tell later rotations that a load found `path` damaged, or with None that it is sound again."""
+    note = path / names.DAMAGE_NOTE
+    # The folder may be somebody else's, and read-only.
+    with contextlib.suppress(OSError):
+        note.unlink(missing_ok=True)
+        if fault is not None:
+            note.write_text(f"{fault}\n", errors="replace")
 
 
 def warn_damaged(path: Path, fault: CheckpointError) -> None:

@@ -1,5 +1,6 @@
 """Reading one committed checkpoint."""
 
+import threading
 from collections import defaultdict
 from math import prod
 from pathlib import Path
@@ -26,7 +27,7 @@ class Checkpoint:
         self._stored: dict[Key, list[Stored]] = defaultdict(list)
         for stored in self.manifest.pieces:
             self._stored[stored.piece.key].append(stored)
-        self._reader: BlockReader | None = None
+        self._threads = threading.local()  # each thread has a reader of its own
 
     def check_sizes(self) -> None:
         """Find missing and truncated tensor files without reading any."""
@@ -69,9 +70,9 @@ class Checkpoint:
         first = self._stored[piece.key][0]
         return first.file, first.offset
 
-    def read(self, piece: Piece) -> Bytes:
+    def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
         """Put `piece` together from the saved pieces of its tensor, however those were cut."""
-        data = np.empty(piece.nbytes, np.uint8)
+        data = np.empty(piece.nbytes, np.uint8) if into is None else into
         filled = 0
         for stored in self._stored[piece.key]:
             for transfer in transfers(stored.piece, piece):
@@ -82,19 +83,19 @@ class Checkpoint:
         return data
 
     def _copy(self, stored: Stored, transfer: Transfer, data: Bytes) -> None:
-        if self._reader is None or self._reader.path != self.path / stored.file:
-            self._reader = BlockReader(
-                self.path / stored.file, self.manifest.files[stored.file], self.manifest.block_size
-            )
+        reader: BlockReader | None = getattr(self._threads, "reader", None)
+        if reader is None or reader.path != self.path / stored.file:
+            file = self.manifest.files[stored.file]
+            reader = self._threads.reader = BlockReader(self.path / stored.file, file, self.manifest.block_size)
         shape, source, target = transfer
         width = ITEM_SIZES[stored.piece.dtype]
         offset = stored.offset + source.start * width
         data = data[target.start * width :]
         if source.extent(shape) == target.extent(shape) == prod(shape):
-            self._reader.read_into(offset, data[: prod(shape) * width])
+            reader.read_into(offset, data[: prod(shape) * width])
         else:
             span = np.empty(source.extent(shape) * width, np.uint8)
-            self._reader.read_into(offset, span)
+            reader.read_into(offset, span)
             _view(data, shape, target, width)[...] = _view(span, shape, source, width)
 
 

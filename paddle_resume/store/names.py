@@ -6,6 +6,8 @@ from paddle_resume.plan.pieces import Section
 
 MANIFEST = "manifest.json"
 PENDING_MANIFEST = "manifest.json.pending"  # marks a folder that a commit is moving files into
+DAMAGE_NOTE = "DAMAGED.txt"  # in a checkpoint in which a load found damage
+LOCK = ".lock"
 
 # None of these matches checkpoint-*, which other tools take for a finished checkpoint.
 STAGING = ".staging-"

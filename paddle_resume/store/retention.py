@@ -24,13 +24,13 @@ class Retention:
         return free[max(self.total_limit - pinned, 0) :]
 
 
-def rotate(run: Path, retention: Retention, damaged: Collection[Path]) -> None:
+def rotate(run: Path, retention: Retention) -> None:
     """Damaged checkpoints, links, copies and other tools' folders neither count nor go."""
     if not retention.total_limit:
         return
     try:
-        sound = [entry.path for entry in catalog.scan(run) if not (entry.fault or entry.renamed)]
-        ours = [path for path in sound if not path.is_symlink() and path.resolve() not in damaged]
+        sound = [entry.path for entry in catalog.scan(run) if entry.is_sound and not entry.renamed]
+        ours = [path for path in sound if not path.is_symlink()]
         for path in retention.surplus(ours):
             commit.delete(path)
             logger.info(f"Deleted {path}, to keep {retention.total_limit} checkpoints.")

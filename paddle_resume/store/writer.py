@@ -16,6 +16,8 @@ from paddle_resume.store.tensor_file import Payload
 # How long a process that is going down waits for its peers' receipts.
 GRACE_SECONDS = 30.0
 
+Work = Sequence[Callable[[], object]]
+
 
 @dataclass(frozen=True)
 class Commit:
@@ -26,12 +28,18 @@ class Commit:
     retention: retention.Retention
     stale: frozenset[str]  # what the target folder held when the save began
     over_stock: bool  # that was a checkpoint of the stock Trainer
-    damaged: set[Path]  # checkpoints in which a load found damage
 
 
 class Writer:
     def __init__(
-        self, folder: Path, target: Path, rank: int, world_size: int, timeout: float, plan: Commit | None
+        self,
+        folder: Path,
+        target: Path,
+        rank: int,
+        world_size: int,
+        timeout: float,
+        plan: Commit | None,
+        started: float | None = None,
     ) -> None:
         self.folder = folder
         self.target = target
@@ -40,24 +48,33 @@ class Writer:
         self._rank = rank
         self._world_size = world_size
         self._plan = plan
-        self._started = time.monotonic()
+        self._started = started or time.monotonic()
         self._timeout = timeout
-        self._committed = False
-        self._error: Exception | None = None
+        self.committed: tuple[int, float] | None = None  # on rank 0: the bytes, and the seconds that it took
+        self._error: BaseException | None = None
 
-    def start(self, payloads: Sequence[Payload], copies: Sequence[Callable[[], object]], *, in_thread: bool) -> None:
-        """Run `copies`, write `payloads`, and commit. The commit is in a thread either way."""
-        if not in_thread:
-            self._attempt(lambda: self._deliver(payloads, copies))
+    def start(self, payloads: Sequence[Payload], copies: Work = (), waits: Work = (), *, in_thread: bool) -> None:
+        """Run `copies` and `waits`, write, and commit. The commit is in a thread either way."""
+
+        def deliver() -> None:
+            try:
+                for copy in copies:
+                    copy()
+            finally:
+                self.copied.set()
+            for wait in waits:
+                wait()
+            staging.deliver(self.folder, payloads, self._rank, self._world_size)
 
         def run() -> None:
             if in_thread:
-                self._attempt(lambda: self._deliver(payloads, copies))
-            self._attempt(self._commit)
-            self.copied.set()
+                self._attempt(deliver, BaseException)
+            self._attempt(self._commit, BaseException)
             self.finished.set()
             atexit.unregister(self._join_at_exit)
 
+        if not in_thread:
+            self._attempt(deliver, Exception)
         # A daemon, so that a hung disk cannot keep the process from exiting.
         atexit.register(self._join_at_exit)
         threading.Thread(target=run, name="paddle_resume writer", daemon=True).start()
@@ -65,7 +82,7 @@ class Writer:
     def failure(self) -> SaveError | None:
         """The error, if this rank's part has failed or is overdue. Once there is one, it stays."""
         # The margin lets rank 0 speak first, since it knows who is late.
-        if self._error is None and not (self._committed or self.finished.is_set()) and self._seconds_left() < -1:
+        if self._error is None and not (self.committed or self.finished.is_set()) and self._seconds_left() < -1:
             self._error = SaveError(f"writing {self._overdue()}")
         if self._error is None:
             return None
@@ -91,20 +108,14 @@ class Writer:
     def _overdue(self) -> str:
         return f"did not finish within {self._timeout:g} s. If the disk is only slow, raise --checkpoint_timeout"
 
-    def _attempt(self, work: Callable[[], None]) -> None:
+    def _attempt(self, work: Callable[[], None], caught: type[BaseException]) -> None:
         try:
             if self._error is None:
                 work()
-        except Exception as error:
+        except caught as error:
             if self._error is None:
                 self._error = error
-                logger.error(f"Saving {self.target} failed: {error}")
-
-    def _deliver(self, payloads: Sequence[Payload], copies: Sequence[Callable[[], object]]) -> None:
-        for copy in copies:
-            copy()
-        self.copied.set()
-        staging.deliver(self.folder, payloads, self._rank, self._world_size)
+                logger.error(f"Saving {self.target} failed: {error!r}")
 
     def _check_late(self, ranks: list[int]) -> None:
         if self._error is not None:
@@ -117,16 +128,11 @@ class Writer:
             return
         receipts = staging.collect(self.folder, self._world_size, self._check_late)
         manifest = staging.seal(self.folder, plan.draft, receipts, plan.index_name)
-        resolved = self.target.resolve()
         keep_as = None
         if plan.over_stock:
             keep_as = names.STOCK
-        elif catalog.is_ours(self.target):
-            unsound = resolved in plan.damaged or catalog.examine(self.target, manifest.global_step).fault
-            keep_as = names.DAMAGED if unsound else None
+        elif catalog.is_ours(self.target) and not catalog.examine(self.target, manifest.global_step).is_sound:
+            keep_as = names.DAMAGED
         commit.commit(self.folder, self.target, manifest, stale=plan.stale, keep_as=keep_as)
-        self._committed = True
-        plan.damaged.discard(resolved)
-        size = sum(file.size for file in manifest.files.values())
-        logger.info(f"Committed {self.target}: {size / 1e6:,.1f} MB in {time.monotonic() - self._started:.2f} s.")
-        retention.rotate(self.target.parent, plan.retention, plan.damaged)
+        self.committed = sum(file.size for file in manifest.files.values()), time.monotonic() - self._started
+        retention.rotate(self.target.parent, plan.retention)

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from paddlenlp.trainer.trainer_utils import IntervalStrategy
+
 from paddle_resume.log import logger
 from paddle_resume.state.layout import unsupported
 
@@ -32,6 +34,10 @@ _NOISE = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_di
 def _words(value: Any) -> list[str]:
     """A flag that the host leaves as one string or splits into a list, depending on other flags."""
     return [str(word) for word in (value.replace(",", " ").split() if isinstance(value, str) else value or []) if word]
+
+
+def saves(args: Any) -> bool:
+    return args.save_strategy is not IntervalStrategy.NO
 
 
 def wants_background(args: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddlenlp.trainer import Trainer as HostTrainer
 from paddlenlp.trainer import trainer as host_module
-from paddlenlp.trainer.integrations import WandbCallback
+from paddlenlp.trainer.integrations import TensorBoardCallback, VisualDLCallback, WandbCallback
 
 from paddle_resume.trainer import flags
 
@@ -38,6 +38,7 @@ SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_skip_global_steps", "
 TOKEN_COUNTS = ("trained_tokens", "trained_effective_tokens")
 # Reporters that read the checkpoint's folder in on_save.
 FOLDER_READERS = (WandbCallback,)
+REPORTERS = (TensorBoardCallback, VisualDLCallback, WandbCallback)
 
 
 @dataclass(frozen=True)

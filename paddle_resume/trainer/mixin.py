@@ -1,10 +1,12 @@
 """The Trainer mixin."""
 
+import contextlib
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from paddlenlp.trainer.trainer_utils import IntervalStrategy, has_length
+from paddlenlp.trainer.trainer_utils import has_length
 
 from paddle_resume.data.cursor import Batching
 from paddle_resume.data.loader import ResumableLoader
@@ -12,7 +14,7 @@ from paddle_resume.data.samplers import DefaultSampler
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
-from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
+from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
 from paddle_resume.store.locate import Located
 from paddle_resume.trainer import flags, host, resume
 from paddle_resume.trainer.host import HostTrainer
@@ -73,9 +75,10 @@ class ResumeMixin:
         flags.refuse_unsupported(self.args)
         flags.warn_inert(self.args)
         _warn_bypassed(self)
-        located = resume.choose(self.args, resume_from_checkpoint)
-        with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
-            return super().train(None, *args, **kwargs)  # type: ignore[misc]
+        with claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext():
+            located = resume.choose(self.args, resume_from_checkpoint)
+            with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
+                return super().train(None, *args, **kwargs)  # type: ignore[misc]
 
 
 class Trainer(ResumeMixin, HostTrainer):
@@ -99,7 +102,7 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
     )
     loader = ResumableLoader(loop.train_dataloader, _batching(trainer.args), trainer.args.seed)
     resumed = resume.load(trainer, io, located, loader, loop)
-    if trainer.args.save_strategy != IntervalStrategy.NO:
+    if flags.saves(trainer.args):
         io.prepare(trainer.args.output_dir)
     trainer._steering = Steering(trainer, loop, io, loader, resumed)
     return trainer._steering.run(host_loop)

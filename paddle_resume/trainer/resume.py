@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from paddle_resume.data.cursor import Cursor
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.errors import CheckpointError, IncompatibleCheckpointError, listed
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Restored, ShardingIO, loading
 from paddle_resume.state import ranks, rng
@@ -26,6 +28,21 @@ class Resumed:
     generators: rng.States
     max_steps: int
     epochs: int  # of the whole run
+
+
+class _Best(msgspec.Struct):
+    name: str
+
+
+class _Arguments(msgspec.Struct):
+    max_steps: int | float
+
+
+class _Metadata(msgspec.Struct):
+    """What a resume reads of the manifest's metadata."""
+
+    arguments: _Arguments
+    best: _Best | None
 
 
 def choose(args: Any, value: object) -> Located:
@@ -100,7 +117,12 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
 
 
 def _progress(restored: Restored) -> Progress:
-    progress = Progress.from_extra(restored.extra)
+    try:
+        progress = Progress.from_extra(restored.extra)
+        if progress is not None:
+            msgspec.convert(restored.metadata, _Metadata)
+    except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise DamagedCheckpointError(f"The Trainer's progress in {restored.path} is not valid: {error!r}.") from error
     if progress is None:
         raise IncompatibleCheckpointError(
             f"{restored.path} was saved by ShardingIO alone, and has no Trainer's progress. {WEIGHTS_ONLY_ADVICE}"

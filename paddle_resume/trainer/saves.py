@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks
 from paddle_resume.store import names
 from paddle_resume.trainer import best, callbacks, flags, host
+from paddle_resume.trainer.commits import announce
 from paddle_resume.trainer.progress import Progress
 
 
@@ -18,12 +21,15 @@ class Saves:
     def __init__(self, trainer: Any, io: ShardingIO) -> None:
         self._trainer = trainer
         self._io = io
-        self._waiting: list[Callable[[], object]] = []  # on_save calls that need the committed folder
+        # Of a save whose commit the callbacks have not heard of: the Trainer's state, and the wait for the one before.
+        self._unannounced: tuple[Any, float] | None = None
+        self._waiting: list[Any] = []  # reporters whose on_save needs the committed folder
+        self._reserved = not (flags.saves(trainer.args) and flags.wants_background(trainer.args))
         self._lent: Path | None = None
 
     def save(self, metrics: dict[str, Any] | None, progress: Callable[[], Progress], *, in_loop: bool) -> None:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
-        self.wait()
+        waited = self.wait()
         best.track(args, state, metrics, Path(args.output_dir, names.checkpoint_name(state.global_step)))
         reached = progress()
         with ranks.together():
@@ -46,10 +52,13 @@ class Saves:
             keep=best.protected(args, state),
             write_files=functools.partial(host.write_side_files, trainer),
         )
+        self._unannounced = copy.deepcopy(state), waited
         # The stock Trainer has made the folder by now, and scripts write to it without asking.
         if self._io.saving and any(ranks.gather(self._script_may_write())):
             path.mkdir(exist_ok=True)
             self._lent = path
+        if not in_loop:
+            self.after_step()
 
     def _script_may_write(self) -> bool:
         hooks = (each.on_save for each in self._trainer.callback_handler.callbacks)
@@ -63,8 +72,7 @@ class Saves:
         readers = [each for each in everyone if isinstance(each, host.FOLDER_READERS)]
         if not (readers and self._io.saving):
             return call_event()
-        then = (self._trainer.args, copy.deepcopy(self._trainer.state), copy.copy(self._trainer.control))
-        self._waiting = [functools.partial(reader.on_save, *then, model=handler.model) for reader in readers]
+        self._waiting = readers
         handler.callbacks = [each for each in everyone if each not in readers]
         try:
             return call_event()
@@ -75,12 +83,24 @@ class Saves:
         """Hear of a commit or a failure. This costs a small collective only while a save is in flight."""
         committed = self._io.poll()
         self._take_back_folder()
-        while committed and self._waiting:
-            self._waiting.pop(0)()
+        if committed and self._unannounced:
+            (state, waited), readers = self._unannounced, self._waiting
+            self._unannounced, self._waiting = None, []
+            # After a failed save, the last one is an earlier one.
+            if (saved := self._io.last_save) and saved.step == state.global_step:
+                announce(self._trainer, replace(saved, pause_seconds=saved.pause_seconds + waited), state, readers)
+        if not self._reserved:
+            # The optimizer has its state by now.
+            self._reserved = True
+            self._io.reserve(weights_only=bool(self._trainer.args.ignore_save_lr_and_optim))
 
-    def wait(self) -> None:
+    def wait(self) -> float:
+        """Returns the seconds for which the last save held us up."""
+        self._reserved, started = True, time.monotonic()
         self._io.wait()
+        waited = time.monotonic() - started
         self.after_step()
+        return waited
 
     def _take_back_folder(self) -> None:
         # The poll before this showed that every rank is through on_save.

@@ -65,6 +65,8 @@ class Steering:
         if self._updating:
             raise SaveError("Cannot save while the optimizer is in the middle of a step. Save in on_step_end.")
         self._saves.save(metrics, self._tracker.progress, in_loop=self._running)
+        if not self._running:
+            self._io.close()
 
     # The loader, as the host sees it.
 

@@ -146,7 +146,7 @@ def checkpoints(out):
 
 
 def names_in(out):
-    return sorted(path.name for path in Path(out).iterdir())
+    return sorted(path.name for path in Path(out).iterdir() if path.name != ".lock")
 
 
 def assert_same_tensors(actual, expected):

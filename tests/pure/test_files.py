@@ -21,6 +21,7 @@ from paddle_resume.store import manifest, values
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import BLOCK_SIZE
 from tests.kit.files import flip_bit
+from tests.kit.manifests import junk, mutated, signed
 from tests.kit.stores import save
 
 TENSORS = {
@@ -66,11 +67,6 @@ def decode(data):
     return manifest.decode(data, Path("manifest.json"))
 
 
-def signed(content):
-    body = json.dumps({key: value for key, value in content.items() if key != "checksum"})[1:].encode()
-    return b'{"checksum":"%s",\n%s' % (manifest.checksum(body).encode(), body)
-
-
 def test_every_flipped_bit_and_every_truncation_of_a_manifest_is_found(text):
     flipped = (text[:at] + bytes([text[at] ^ 1 << bit]) + text[at + 1 :] for at in range(len(text)) for bit in range(8))
     for damaged in (*flipped, *(text[:at] for at in range(len(text)))):
@@ -112,27 +108,10 @@ def test_a_manifest_must_add_up(text, change, message):
         decode(signed(content))
 
 
-junk = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
-    max_leaves=6,
-)
-
-
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
 @given(st.data(), junk)
 def test_a_manifest_with_anything_anywhere_is_read_or_refused(text, data, value):
-    content = json.loads(text)
-    found = list(places(content))
-    holder, key = found[data.draw(st.integers(0, len(found) - 1))]
-    holder[key] = value
     try:
-        outcome = decode(signed(content))
+        outcome = decode(mutated(data, text, value))
     except CheckpointError as error:
         outcome = error
     assert isinstance(outcome, manifest.Manifest) or "manifest.json" in str(outcome)

@@ -1,15 +1,18 @@
 """A background save holds its own step, appears whole or not at all, and reports its failure."""
 
+import re
 import shutil
 import threading
 from types import SimpleNamespace
 from unittest import mock
 
+import paddle
 import pytest
 from paddlenlp import trainer as stock
 from paddlenlp.trainer.integrations import WandbCallback
 
 from paddle_resume import SaveError, ShardingIO, get_last_checkpoint
+from paddle_resume.sharding_io.buffers import Buffers
 from paddle_resume.store import commit, staging
 from paddle_resume.store.writer import Writer
 from tests.kit import models
@@ -72,11 +75,11 @@ def test_a_save_holds_its_own_step_whatever_comes_after(tmp_path, monkeypatch):
     # The optimizer's state is not copied until the next step asks for it, or else has run.
     asked, start = threading.Event(), Writer.start
 
-    def late_start(writer, payloads, copies, in_thread):
+    def late_start(writer, payloads, copies, waits, in_thread):
         assert copies
         wait = writer.copied.wait
         writer.copied.wait = lambda: (asked.set(), wait())
-        start(writer, payloads, [lambda: asked.wait(60), *copies], in_thread=in_thread)
+        start(writer, payloads, [lambda: asked.wait(60), *copies], waits, in_thread=in_thread)
 
     monkeypatch.setattr(Writer, "start", late_start)
     release = callback(on_optimizer_end=lambda state, **kwargs: state.global_step >= 2 and asked.set())
@@ -172,3 +175,37 @@ def test_an_overdue_writer_cannot_commit_what_is_being_cleared_away(tmp_path, mo
     with pytest.raises(SaveError, match="did not finish"):
         io.save(tmp_path, 2, total_limit=1)
     assert names_in(tmp_path) == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_callbacks_hear_of_each_commit_and_may_use_the_checkpoint(tmp_path, background, log):
+    heard = []
+
+    def committed(state, checkpoint, model):
+        assert get_last_checkpoint(tmp_path / "out", verify=True) == str(checkpoint.path)
+        assert checkpoint.bytes == sum(file.stat().st_size for file in checkpoint.path.glob("*.safetensors"))
+        assert checkpoint.pause_seconds > 0 < checkpoint.commit_seconds
+        heard.append((state.global_step, checkpoint.step, float(paddle.rand([]))))
+
+    options = ASYNC | {"use_async_save": background, "save_total_limit": 1}
+    result = run(tmp_path / "out", callbacks=[callback(on_checkpoint_committed=committed)], **options)
+    assert [entry[:2] for entry in heard] == [(2, 2), (4, 4)]
+    assert sum(bool(re.search(r"Committed .* MB, .* s after .* paused for .* s", line)) for line in log) == 2
+    assert_exact(result, run(tmp_path / "plain", **options), 0)
+
+
+def test_visualdl_gets_each_saves_figures_at_its_step(tmp_path):
+    from visualdl import LogReader
+
+    run(tmp_path, report_to="visualdl", logging_dir=str(tmp_path / "log"), **ASYNC)
+    reader = LogReader(file_path=str(next(tmp_path.glob("log/vdlrecords*"))))
+    for name in ("pause_seconds", "commit_seconds", "bytes"):
+        points = reader.get_data("scalar", f"train/checkpoint_{name}")
+        assert [(point.id, point.value > 0) for point in points] == [(2, True), (4, True)]
+
+
+def test_the_buffers_are_there_before_the_first_save(tmp_path, monkeypatch):
+    allocated, allocate = [], Buffers._allocate
+    monkeypatch.setattr(Buffers, "_allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1])
+    run(tmp_path, model=models.Smooth, **ASYNC)
+    assert [len(new) for new in allocated] == [6 * 5, 0, 0], "six weights with four slots each, after step 1"

@@ -16,7 +16,7 @@ from paddle_resume import (
     get_last_checkpoint,
 )
 from tests.kit import data, models
-from tests.kit.files import flip_bit
+from tests.kit.files import flip_bit, saved_tensors
 from tests.kit.runs import assert_exact, assert_same_tensors, build, checkpoints, names_in, run, run_stock, weights_of
 
 OPTIONS = {"save_steps": 5}
@@ -98,6 +98,9 @@ DAMAGE = {
     "manifest": lambda folder: flip_bit(folder / "manifest.json", 200),
     "no manifest": lambda folder: (folder / "manifest.json").unlink(),
     "no moments": lambda folder: next(folder.glob("optimizer-*")).unlink(),
+    "empty": lambda folder: os.truncate(next(folder.glob("state-*")), 0),
+    "swapped": lambda folder: shutil.copy(next(folder.parent.glob("checkpoint-5/model-*")), folder),
+    "header": lambda folder: flip_bit(next(folder.glob("optimizer-*")), 3),
     "truncated": lambda folder: os.truncate(next(folder.glob("model-*")), 100),
 }
 
@@ -114,8 +117,40 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(out, unbroken, damage, log
     assert_exact(run(out, "auto", save_total_limit=1, **OPTIONS), unbroken, 5)
     assert any(line.startswith("WARNING DAMAGED") and "checkpoint-10/" in line for line in log)
     (kept,) = out.glob("damaged-checkpoint-10-*")
-    assert names_in(kept) == content
+    assert names_in(kept) == ["DAMAGED.txt", *content]
     assert get_last_checkpoint(out, verify=True) == str(out / "checkpoint-10")
+
+
+def test_a_checkpoint_that_was_found_damaged_never_counts_until_it_is_mended(out):
+    DAMAGE["moments"](out / "checkpoint-10")
+    run(out, "auto", max_steps=6, save_steps=6)
+    # This later job does not read checkpoint-10.
+    run(out, "auto", max_steps=7, save_steps=7, save_total_limit=3)
+    assert [path.name[11:] for path in checkpoints(out)] == ["5", "6", "7", "10"]
+    DAMAGE["moments"](out / "checkpoint-10")  # flips the bit back
+    run(out, out / "checkpoint-10", max_steps=11, save_steps=11, save_total_limit=2)
+    assert [path.name[11:] for path in checkpoints(out)] == ["7", "11"]
+
+
+def test_a_swapped_manifest_is_named(out, log):
+    shutil.copy(out / "checkpoint-5/manifest.json", out / "checkpoint-10")
+    assert run(out, "auto", save_strategy="no").first_step == 5
+    assert any("the manifest of checkpoint-10 is that of another step" in line for line in log)
+
+
+def test_a_half_loaded_checkpoint_leaves_no_trace(tmp_path):
+    # At step 10 the layer `late` has optimizer state and a gradient, and at step 5 it has neither.
+    unbroken = run(tmp_path, model=models.Net, **OPTIONS)
+    DAMAGE["moments"](tmp_path / "checkpoint-10")
+    loaded = run(tmp_path, "auto", max_steps=5)
+    assert "late.weight/moment1" in unbroken.moments
+    assert_same_tensors(loaded.weights | loaded.moments, saved_tensors(tmp_path / "checkpoint-5"))
+    assert loaded.trainer.model.late.weight.grad is None
+
+
+def test_a_run_that_went_back_keeps_its_new_saves(out):
+    run(out, out / "checkpoint-5", max_steps=7, save_steps=1, save_total_limit=2)
+    assert names_in(out) == ["checkpoint-6", "checkpoint-7"]
 
 
 def test_if_all_are_damaged_even_auto_stops(out):

@@ -107,7 +107,7 @@ def test_the_plan_and_the_buffers_are_reused(tmp_path, monkeypatch):
     addresses = []
     for step in range(3):
         io.save(tmp_path, step, background=True)
-        addresses.append([buffer.ctypes.data for buffer in io._saver._buffers._held.values()])
+        addresses.append([buffer.ctypes.data for buffer in io._saver._buffers._plain.values()])
     assert (len(plans), addresses[1:]) == (1, addresses[:2])
     model.register_buffer("new", paddle.ones([1]))
     io.save(tmp_path, 3)

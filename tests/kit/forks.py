@@ -1,0 +1,109 @@
+"""Real ranks that start in a fraction of a second, by forking a process that has imported Paddle but never used it.
+
+A test names a function of its module. That runs in a new process, and calls `job` as often as it likes.
+"""
+
+import contextlib
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from paddle.distributed import parallel
+
+from paddle_resume.cpu_fleet import free_port
+
+PROJECT = Path(__file__).parents[2]
+
+
+def in_new_process(function, folder):
+    command = [sys.executable, "-m", __name__, function.__module__, function.__name__, folder]
+    with (folder / "log").open("w") as log:
+        status = subprocess.run(command, cwd=PROJECT, stdout=log, stderr=log, timeout=3000, check=False).returncode
+    assert status == 0, (folder / "log").read_text()[-5000:]
+    return pickle.loads((folder / "result.pickle").read_bytes())
+
+
+@dataclass
+class Ended:
+    status: int  # negative: killed by that signal
+    result: object  # what the function returned, or its error as text
+
+
+def _listens(port):
+    return any(socket.laddr.port == port and socket.status == "LISTEN" for socket in psutil.net_connections("tcp"))
+
+
+def _be_rank(rank, ports, group, work, result):
+    status = 1
+    try:
+        os.setpgid(0, group)
+        endpoints = [f"127.0.0.1:{port}" for port in ports[1:]]
+        if len(endpoints) > 1:
+            os.environ.update(
+                PADDLE_MASTER=f"127.0.0.1:{ports[0]}",
+                PADDLE_TRAINER_ID=str(rank),
+                PADDLE_RANK_IN_NODE=str(rank),
+                PADDLE_TRAINERS_NUM=str(len(endpoints)),
+                PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
+                PADDLE_CURRENT_ENDPOINT=endpoints[rank],
+                PADDLE_DISTRI_BACKEND="gloo",
+                GLOO_SOCKET_IFNAME="lo",
+            )
+            parallel._global_parallel_env = None  # Paddle read the environment at import
+            while rank and not _listens(ports[0]):  # a client that comes early waits for seconds
+                time.sleep(0.01)
+        assert parallel.get_world_size() == len(endpoints)
+        try:
+            outcome, status = work(), 0
+        except Exception as error:
+            traceback.print_exc()
+            outcome = f"{type(error).__name__}: {error}"
+        result.write_bytes(pickle.dumps(outcome))
+        # A rank that exits early can crash the others.
+        deadline = time.monotonic() + 5
+        while len(os.listdir(result.parent)) < len(endpoints) and time.monotonic() < deadline:
+            time.sleep(0.005)
+    finally:
+        os._exit(status)
+
+
+def job(count, work, *, meanwhile=None, grace=0.3, timeout=240):
+    """Run `work()` on `count` ranks. As a launcher does, kill the others `grace` seconds after one was killed."""
+    ports, pids, statuses = [free_port() for _ in range(count + 1)], [], {}
+    with tempfile.TemporaryDirectory() as results:
+        paths = [Path(results, str(rank)) for rank in range(count)]
+        for rank in range(count):
+            if not (pid := os.fork()):
+                _be_rank(rank, ports, pids[0] if pids else 0, work, paths[rank])
+            pids.append(pid)
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pids[0])
+        deadline = time.monotonic() + timeout
+        if meanwhile:
+            meanwhile(pids)
+        while running := [pid for pid in pids if pid not in statuses]:
+            for pid in running:
+                if time.monotonic() > deadline:
+                    os.kill(pid, signal.SIGKILL)
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    statuses[pid] = os.waitstatus_to_exitcode(status)
+                    deadline = min(deadline, time.monotonic() + grace) if statuses[pid] < 0 else deadline
+            time.sleep(0.005)
+        outcomes = [pickle.loads(data) if path.exists() and (data := path.read_bytes()) else None for path in paths]
+    return [Ended(statuses[pid], outcome) for pid, outcome in zip(pids, outcomes, strict=True)]
+
+
+if __name__ == "__main__":
+    module, function, folder = sys.argv[1:]
+    result = getattr(importlib.import_module(module), function)(Path(folder))
+    Path(folder, "result.pickle").write_bytes(pickle.dumps(result))
