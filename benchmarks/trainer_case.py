@@ -90,6 +90,7 @@ def main(result: str, folder: str, size: str, name: str, mode: str) -> None:
     called = time.perf_counter()
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if mode == "resume" else None)
 
+    assert clock.first_step == (SAVE_STEPS["saves"][-1] if mode == "resume" else 0)
     steps = np.diff(clock.starts).tolist()
     # The first step makes the optimizer's state, and the second may share the machine with our buffers' allocation.
     plain = median(steps[2 : WARM_UP - 1] + [steps[at + WINDOW - 2] for at in SAVE_STEPS[mode] if mode == "saves"])

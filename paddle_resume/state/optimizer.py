@@ -1,13 +1,14 @@
 """An optimizer's state as pieces, named after the parameters that it belongs to."""
 
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from paddle_resume.state.model import is_expert
-from paddle_resume.state.tensors import SMALL, Live, whole
+from paddle_resume.state.tensors import SMALL, Live, grow_to_zeros, on_host, whole
 
 MASTER = "master"
 OWN_VALUE = "value"  # the slot for the weight of a parameter that is not part of the model
@@ -83,8 +84,12 @@ class OptimizerState:
                     wanted.append(parameter)
                 else:
                     _drop(core, parameter)
-            with paddle.no_grad():
-                core._create_accumulators(block, wanted)
+            core._add_accumulator = functools.partial(_add_unfilled, core._add_accumulator)
+            try:
+                with paddle.no_grad():
+                    core._create_accumulators(block, wanted)
+            finally:
+                del core._add_accumulator
 
     def follow_weights(self) -> None:
         """After weights alone were loaded: stale master weights would undo that at the next step."""
@@ -115,7 +120,7 @@ class OptimizerState:
                 parameter.main_grad = paddle.zeros(parameter.shape, "float32") if wanted else None
             elif wanted:
                 # Assigning to .grad would make a second copy.
-                parameter._copy_gradient_from(paddle.zeros(parameter.shape, parameter.dtype))
+                parameter._copy_gradient_from(_zeros_like(parameter))
             else:
                 parameter.clear_gradient(False)
 
@@ -135,6 +140,24 @@ class OptimizerState:
                     live.update(saved[prefix + name])
                 elif prefix + name in saved:
                     setattr(core, name, saved[prefix + name])
+
+
+def _is_large_on_host(parameter: paddle.Tensor) -> bool:
+    return on_host(parameter) and parameter.size > SMALL
+
+
+def _zeros_like(parameter: paddle.Tensor) -> paddle.Tensor:
+    if _is_large_on_host(parameter):
+        return grow_to_zeros(paddle.zeros([1], parameter.dtype), parameter.shape)
+    return paddle.zeros(parameter.shape, parameter.dtype)
+
+
+def _add_unfilled(add: Callable[..., Any], name: str, param: paddle.Tensor, *args: Any, **options: Any) -> Any:
+    """Paddle's _add_accumulator, without its pass over memory that is about to be read into."""
+    if args or options.keys() - {"dtype"} or not _is_large_on_host(param):
+        return add(name, param, *args, **options)
+    tensor = add(name, param, shape=[1], **options)
+    return grow_to_zeros(tensor, param.shape) if tensor.size == 1 else tensor
 
 
 def _has_gradient(parameter: paddle.Tensor) -> bool:

@@ -1,6 +1,10 @@
 """Paddle tensors as bytes."""
 
+import contextlib
 import ctypes
+import mmap
+from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +92,19 @@ def memory_at(address: int, size: int, *, owner: object) -> Bytes:
     memory: Any = (ctypes.c_uint8 * size).from_address(address)
     memory.owner = owner
     return np.frombuffer(memory, np.uint8)
+
+
+def grow_to_zeros(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
+    """Give a tensor on the CPU this shape, in huge pages that are zero without having been touched.
+
+    Filling new memory in small pages takes longer than reading a checkpoint into it.
+    """
+    memory = mmap.mmap(-1, prod(shape) * tensor.element_size(), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    array = _array(np.frombuffer(memory, np.uint8), _code(tensor, tensor.name), tuple(shape))
+    tensor.get_tensor().set(array, paddle.CPUPlace(), zero_copy=True)
+    return tensor
 
 
 def _array(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:

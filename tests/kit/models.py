@@ -54,8 +54,8 @@ class Wide(Smooth):
 
 
 class Half(Smooth):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, width=8):
+        super().__init__(width)
         self.to(dtype="bfloat16")
 
     def forward(self, x, labels):

@@ -121,6 +121,14 @@ def test_left_over_batches_count_once_in_a_large_buffer(tmp_path):
     assert_exact_from_every_checkpoint(tmp_path, model=Queue, **options)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "Momentum", "Adagrad"])
+def test_tensors_large_enough_to_be_read_in_place(tmp_path, name):
+    def optimizers(model):
+        return getattr(paddle.optimizer, name)(1e-5, parameters=model.parameters()), None
+
+    assert_exact_from_every_checkpoint(tmp_path, model=models.Wide, optimizers=optimizers, max_steps=4, save_steps=2)
+
+
 def test_a_model_whose_state_dict_hands_out_copies(tmp_path):
     def model():
         network = models.Net()
@@ -259,9 +267,11 @@ def test_lora_that_rewrites_its_base(tmp_path):
     assert_exact_from_every_checkpoint(tmp_path, model=partial(models.lora, pissa=True), data=data.Tokens, save_steps=4)
 
 
-@pytest.mark.parametrize("options", [{}, {"amp_master_grad": True, "use_async_save": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"amp_master_grad": True, "use_async_save": True}, {"model": partial(models.Half, 20_000)}]
+)
 def test_master_weights(tmp_path, options):
-    options = options | {"model": models.Half, "bf16": True, "fp16_opt_level": "O2"}
+    options = {"model": models.Half, "bf16": True, "fp16_opt_level": "O2"} | options
     unbroken = assert_exact_from_every_checkpoint(tmp_path, save_steps=4, **options)
     assert unbroken.weights["layers.0.weight"].itemsize == 2
     assert unbroken.moments["layers.0.weight/master"].dtype == np.float32
