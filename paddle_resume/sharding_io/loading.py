@@ -1,9 +1,7 @@
 """Loading: read, plan, restore."""
 
 import functools
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,19 +15,18 @@ from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.pieces import Key, Piece
 from paddle_resume.plan.reads import misfits
 from paddle_resume.plan.writes import ambiguous_experts, identified
+from paddle_resume.sharding_io.reading import read_tensors
 from paddle_resume.sharding_io.saving import EXTRA
 from paddle_resume.state import ranks, rng
 from paddle_resume.state.optimizer import OWN_VALUE, OptimizerState
-from paddle_resume.state.tensors import Live, assign, code_of_array, from_raw, writable_bytes
+from paddle_resume.state.tensors import Live, assign, code_of_array, from_raw
 from paddle_resume.state.training import REQUIRED_VALUES, RNG, TrainingState
 from paddle_resume.stock import folders
 from paddle_resume.stock.weights import read_weights
 from paddle_resume.store import catalog, values
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.locate import Located, locate
-from paddle_resume.store.tensor_file import Bytes
 
-_READERS = 2
 _OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
 
 
@@ -115,7 +112,7 @@ def _load_ours(
 
     with ranks.together():
         sources = [(_source(checkpoint, identified(live.piece, ambiguous)), live) for live in lives]
-        _read_tensors(checkpoint, sources)
+        read_tensors(checkpoint, sources)
     # Only now that every rank has sound tensors, since another checkpoint might not overwrite all of this.
     with ranks.together():
         state.model.loaded()
@@ -128,25 +125,6 @@ def _load_ours(
     if not weights_only:
         _restore_rng(checkpoint, saved)
     return restored
-
-
-def _read_tensors(checkpoint: Checkpoint, sources: list[tuple[Piece, Live]]) -> None:
-    """Threads read a few tensors ahead: straight into those on the CPU, and into host memory for a card."""
-    ahead: deque[tuple[Future[Bytes], Live | None]] = deque()
-
-    def finish(keep: int) -> None:
-        while len(ahead) > keep:
-            reading, live = ahead.popleft()
-            data = reading.result()
-            if live is not None:
-                assign(live, data)
-
-    with ThreadPoolExecutor(_READERS) as pool:
-        for piece, live in sorted(sources, key=lambda source: checkpoint.position(source[0])):
-            memory = writable_bytes(live.tensor)
-            ahead.append((pool.submit(checkpoint.read, piece, memory), live if memory is None else None))
-            finish(keep=_READERS)
-        finish(keep=0)
 
 
 def _misfit(path: Path, what: str, lines: list[str], advice: str) -> IncompatibleCheckpointError:

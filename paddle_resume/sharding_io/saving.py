@@ -220,7 +220,7 @@ class Saver:
         if (writer := self._writer) is None:
             return True
         # A failure is set before the writer finishes, so it must be read after.
-        status = writer.finished.is_set(), writer.failure() is not None, writer.committed, self._pause
+        status = writer.is_done(), writer.failure() is not None, writer.committed, self._pause
         finished, failed, committed, pauses = zip(*ranks.gather(status), strict=True)
         if any(failed):
             self._writer = None

@@ -98,7 +98,9 @@ class BlockReader:
         self.path = path
         self._expected = expected
         self._block_size = block_size
-        self._kept: tuple[int, Bytes] | None = None  # neighbouring small tensors share a block
+        # Neighbouring tensors share a block.
+        self._kept = np.empty(min(block_size, expected.size), np.uint8)
+        self._kept_index: int | None = None
 
     def read_into(self, offset: int, out: Bytes) -> None:
         try:
@@ -110,18 +112,19 @@ class BlockReader:
                     if count == length:
                         self._read_block(file, index, out[:count])
                     else:
-                        if self._kept is None or self._kept[0] != index:
-                            self._kept = index, self._read_block(file, index, np.empty(length, np.uint8))
-                        out[:count] = self._kept[1][skip : skip + count]
+                        if self._kept_index != index:
+                            self._kept_index = None
+                            self._read_block(file, index, self._kept[:length])
+                            self._kept_index = index
+                        out[:count] = self._kept[skip : skip + count]
                     offset, out = offset + count, out[count:]
         except OSError as error:
             raise DamagedCheckpointError(f"{self.path} cannot be read: {error.strerror}.") from error
 
-    def _read_block(self, file: BinaryIO, index: int, out: Bytes) -> Bytes:
+    def _read_block(self, file: BinaryIO, index: int, out: Bytes) -> None:
         start = file.seek(index * self._block_size)
         count = file.readinto(out.data)  # type: ignore[attr-defined]
         if count != out.size or checksum(out.data) != self._expected.xxh3[index]:
             raise DamagedCheckpointError(
                 f"{self.path} does not match its checksum in bytes {start} to {start + out.size}."
             )
-        return out

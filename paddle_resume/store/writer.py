@@ -79,6 +79,10 @@ class Writer:
         atexit.register(self._join_at_exit)
         threading.Thread(target=run, name="paddle_resume writer", daemon=True).start()
 
+    def is_done(self) -> bool:
+        """A deletion that hangs after the commit is no reason to hold up training for good."""
+        return self.finished.is_set() or (self.committed is not None and self._seconds_left() < 0)
+
     def failure(self) -> SaveError | None:
         """The error, if this rank's part has failed or is overdue. Once there is one, it stays."""
         # The margin lets rank 0 speak first, since it knows who is late.
