@@ -10,7 +10,8 @@ import numpy as np
 
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.state import pinned
-from paddle_resume.state.tensors import Live, host_bytes, on_host
+from paddle_resume.state.optimizer import OWN_VALUE
+from paddle_resume.state.tensors import Live, host_bytes, memory_of, on_host
 from paddle_resume.store.tensor_file import Payload
 
 
@@ -20,6 +21,11 @@ class Snapshot:
     copies: list[Callable[[], object]] = field(default_factory=list)  # for the writer, before the optimizer steps
     waits: list[Callable[[], object]] = field(default_factory=list)  # for the writer, before it writes
     transfer: pinned.Transfer | None = None  # the optimizer's state, on its way from a card
+
+
+def _can_pin(live: Live) -> bool:
+    # Paddle makes no float8 tensor from an array.
+    return not on_host(live.tensor) and live.piece.nbytes > 0 and not live.piece.dtype.startswith("F8")
 
 
 class Buffers:
@@ -39,13 +45,13 @@ class Buffers:
         if self._toucher is not None:
             self._toucher.join()
         copier = pinned.copier()
-        direct = {live.piece for live in lives if copier and live.piece.nbytes and not on_host(live.tensor)}
+        direct = {live.piece for live in lives if copier and _can_pin(live)}
         plain = [live.piece for live in lives if live.piece not in direct]
         new = {piece: np.empty(piece.nbytes, np.uint8) for piece in plain if piece not in self._plain}
         self._plain = {piece: self._plain[piece] for piece in plain if piece not in new} | new
         if copier:
             held = self._pinned
-            self._pinned = {piece: held[piece] if piece in held else copier.allocate(piece.nbytes) for piece in direct}
+            self._pinned = {piece: held[piece] if piece in held else copier.allocate(piece) for piece in direct}
         return list(new.values())
 
     def snapshot(self, lives: Sequence[Live], *, defer_optimizer: bool) -> Snapshot:
@@ -54,10 +60,10 @@ class Buffers:
         snapshot = Snapshot()
         from_card: dict[bool, list[Any]] = {False: [], True: []}
         for piece, tensor, _ in lives:
-            defer = defer_optimizer and piece.section == "optimizer"
+            defer = defer_optimizer and piece.section == "optimizer" and piece.slot != OWN_VALUE
             if piece in self._pinned:
                 from_card[defer].append((self._pinned[piece], tensor))
-                snapshot.payloads.append(Payload(piece, functools.partial(pinned.Copier.read, self._pinned[piece])))
+                snapshot.payloads.append(Payload(piece, functools.partial(memory_of, self._pinned[piece])))
                 continue
             copy = functools.partial(np.copyto, self._plain[piece], host_bytes(tensor))
             # From another device the bytes have just been fetched, and holding on to them would double the memory.

@@ -5,12 +5,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import memory_at
-from paddle_resume.store.tensor_file import Bytes
+from paddle_resume.plan.pieces import Piece
+from paddle_resume.state.tensors import memory_of, whole, zeros_for
 
 
 class Transfer:
@@ -36,16 +35,12 @@ class Copier:
         self._stream = paddle.device.Stream()
 
     @staticmethod
-    def allocate(size: int) -> paddle.Tensor:
-        return paddle.to_tensor(np.zeros(size, np.uint8), place=paddle.CUDAPinnedPlace())
-
-    @staticmethod
-    def read(buffer: paddle.Tensor) -> Bytes:
-        return memory_at(buffer.data_ptr(), buffer.size, owner=buffer)
+    def allocate(piece: Piece) -> paddle.Tensor:
+        return paddle.to_tensor(zeros_for(piece), place=paddle.CUDAPinnedPlace())
 
     def start(self, pairs: Sequence[tuple[paddle.Tensor, paddle.Tensor]]) -> Transfer:
         """Copy each tensor, as it is once the work launched so far is done, into its buffer."""
-        sources = [tensor.detach().reshape([-1]).view("uint8") for _, tensor in pairs]
+        sources = [tensor.detach().contiguous() for _, tensor in pairs]
         self._stream.wait_stream(paddle.device.current_stream())
         with paddle.device.stream_guard(self._stream):
             for (buffer, _), source in zip(pairs, sources, strict=True):
@@ -59,12 +54,12 @@ def copier() -> Copier | None:
     if not paddle.device.get_device().startswith("gpu"):
         return None
     try:
-        trial, tensor = Copier(), paddle.arange(1 << 16, dtype="float32")
-        buffer = trial.allocate(4 * tensor.size)
+        trial, tensor = Copier(), paddle.arange(1 << 16, dtype="float32")[1000:]
+        buffer = trial.allocate(whole("model", "trial", tensor))
         transfer = trial.start([(buffer, tensor)])
         transfer.hold_back_compute()
         transfer.wait()
-        if not buffer.place.is_gpu_place() and trial.read(buffer).tobytes() == tensor.numpy().tobytes():
+        if not buffer.place.is_gpu_place() and memory_of(buffer).tobytes() == tensor.numpy().tobytes():
             return trial
         problem = "it gave other bytes"
     except Exception as error:  # whatever this build of Paddle lacks, the plain copy still works

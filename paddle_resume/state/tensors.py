@@ -68,30 +68,27 @@ def on_host(tensor: paddle.Tensor) -> bool:
     return bool(tensor.place.is_cpu_place())
 
 
-def _shared_bytes(tensor: paddle.Tensor) -> Bytes | None:
-    if not (on_host(tensor) and tensor.size > SMALL and tensor.is_contiguous()):
-        return None
-    # DLPack has no bfloat16 or float8, so every type goes as bytes.
-    tensor = tensor.detach()
-    return np.from_dlpack(tensor if tensor.dtype == paddle.uint8 else tensor.view("uint8")).reshape(-1)
+def memory_of(tensor: paddle.Tensor) -> Bytes:
+    """The memory of a contiguous tensor on the host. Paddle's view("uint8") misplaces one that starts at an offset."""
+    memory: Any = (ctypes.c_uint8 * (tensor.size * tensor.element_size())).from_address(tensor.data_ptr())
+    # A slice shares the allocation, and keeps it alive even if the tensor is given another.
+    memory.owner = tensor.get_tensor()._slice(0, tensor.shape[0]) if tensor.ndim else tensor
+    return np.frombuffer(memory, np.uint8)
+
+
+def writable_bytes(tensor: paddle.Tensor) -> Bytes | None:
+    """The tensor's own memory, if it is large and a file can be read straight into it."""
+    return memory_of(tensor) if on_host(tensor) and tensor.size > SMALL and tensor.is_contiguous() else None
 
 
 def host_bytes(tensor: paddle.Tensor) -> Bytes:
     """The tensor's bytes. For a tensor on the CPU this may be a view, which changes with it."""
-    shared = _shared_bytes(tensor)
+    shared = writable_bytes(tensor)
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8) if shared is None else shared
 
 
-def writable_bytes(tensor: paddle.Tensor) -> Bytes | None:
-    """The tensor's own memory, if a file can be read straight into it."""
-    shared = _shared_bytes(tensor)
-    return None if shared is None else memory_at(shared.ctypes.data, shared.size, owner=shared)
-
-
-def memory_at(address: int, size: int, *, owner: object) -> Bytes:
-    memory: Any = (ctypes.c_uint8 * size).from_address(address)
-    memory.owner = owner
-    return np.frombuffer(memory, np.uint8)
+def zeros_for(piece: Piece) -> NDArray[Any]:
+    return np.zeros(piece.stored_shape, _CARRIERS[piece.dtype])
 
 
 def grow_to_zeros(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:

@@ -45,6 +45,10 @@ class _ArrayUnpickler(pickle._Unpickler):
     The unpickler in C would allocate whatever a damaged length or index asks for.
     """
 
+    # This instruction, which paddle.save never writes, fills as much memory as the file says.
+    dispatch: ClassVar[dict[int, Any]] = {
+        code: action for code, action in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
+    }
     _ALLOWED: ClassVar[dict[tuple[str, str], Any]] = {
         ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
         ("builtins", "tuple"): tuple,
@@ -72,7 +76,7 @@ def read_weights(folder: Path, *, adapter: bool) -> Iterator[tuple[str, NDArray[
     except CheckpointError:
         raise
     except Exception as error:  # neither pickle nor safetensors has one exception for a bad file
-        raise DamagedCheckpointError(f"{path} cannot be read: {error}.") from error
+        raise DamagedCheckpointError(f"{path} cannot be read: {error!r}.") from error
 
 
 def _files(folder: Path, choices: tuple[str, ...]) -> list[Path]:

@@ -133,7 +133,8 @@ def get_last_checkpoint(
 ) -> str | None:
     """The path of the newest sound checkpoint in a run's folder, or None if there is none at all.
 
-    It checks the manifest and the size of every tensor file; with `verify`, every byte of them.
+    It checks the manifest and the size of every tensor file; with `verify`, or where damage was found
+    before, every byte of them.
     `signal_folder` and `uc_async_save` are accepted as by PaddleNLP's function, and not needed.
     """
     run = clean_path(folder)
@@ -142,11 +143,12 @@ def get_last_checkpoint(
         try:
             checkpoint = Checkpoint(path)
             checkpoint.check_sizes()
-            if verify:
+            if verify or os.path.lexists(path / names.DAMAGE_NOTE):
                 checkpoint.check_bytes()
             return str(path)
         except DamagedCheckpointError as fault:
             warn_damaged(path, fault)
+            note_damage(path, fault)
             faults.append(fault)
     if faults:
         raise all_damaged(run, faults)

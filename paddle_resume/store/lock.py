@@ -17,28 +17,37 @@ from paddle_resume.store import names
 # A scheduler may start the next job while the last one is still dying.
 PATIENCE_SECONDS = 5.0
 
-# Closing any descriptor of a file drops the process's lock on it, so nested holders share the first one's.
-_holders: Counter[tuple[int, Path]] = Counter()
-_descriptors: dict[tuple[int, Path], int] = {}
+# Nested holders in one process share the first one's descriptor.
+_holders: Counter[Path] = Counter()
+_descriptors: dict[Path, int] = {}
+
+
+def _forget() -> None:
+    """A loader's worker must not keep the lock after its job was killed."""
+    while _descriptors:
+        os.close(_descriptors.popitem()[1])
+    _holders.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
 
 
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """Hold a POSIX lock: it works over NFS, ends with the process, and does not pass to a loader's workers."""
+    """flock ends with the process. A POSIX lock would also end when a callback copies the folder."""
     run.mkdir(parents=True, exist_ok=True)
     path = run.resolve() / names.LOCK
-    key = os.getpid(), path
-    if not _holders[key]:
-        _descriptors[key] = _acquire(path)
-    _holders[key] += 1
+    if path not in _descriptors:
+        _descriptors[path] = _acquire(path)
+    _holders[path] += 1
     try:
         yield
     finally:
-        _holders[key] -= 1
-        if not _holders[key] and key[0] == os.getpid():
+        _holders[path] -= 1
+        if not _holders[path] and path in _descriptors:
             with contextlib.suppress(OSError):
                 path.unlink()
-            os.close(_descriptors.pop(key))
+            os.close(_descriptors.pop(path))
 
 
 def _acquire(path: Path) -> int:
@@ -46,7 +55,7 @@ def _acquire(path: Path) -> int:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             holder = os.read(descriptor, 200).decode(errors="replace")
             os.close(descriptor)

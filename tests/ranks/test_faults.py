@@ -118,6 +118,7 @@ def two_jobs(out):
 
     class Hang(stock.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
+            (out / ".lock").read_bytes()  # as a backup of the folder would
             time.sleep(120 * (state.global_step == 2))
 
     def resume():

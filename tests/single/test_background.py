@@ -209,3 +209,13 @@ def test_the_buffers_are_there_before_the_first_save(tmp_path, monkeypatch):
     monkeypatch.setattr(Buffers, "_allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1])
     run(tmp_path, model=models.Smooth, **ASYNC)
     assert [len(new) for new in allocated] == [6 * 5, 0, 0], "six weights with four slots each, after step 1"
+
+
+def test_a_deletion_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch):
+    io, release = ShardingIO(models.Smooth(), timeout=2), threading.Event()
+    io.save(tmp_path, 1)
+    monkeypatch.setattr(commit, "delete", lambda path: release.wait(600))
+    try:
+        assert io.save(tmp_path, 2, total_limit=1) == io.last_save.path
+    finally:
+        release.set()

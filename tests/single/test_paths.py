@@ -111,7 +111,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(out, unbroken, damage, log
     content = names_in(out / "checkpoint-10")
     with pytest.raises(DamagedCheckpointError, match=r'checkpoint-10/\S+ .*"auto"'):
         run(out, out / "checkpoint-10")
-    assert get_last_checkpoint(out, verify=True) == str(out / "checkpoint-5")
+    assert get_last_checkpoint(out) == str(out / "checkpoint-5"), "the damage is known by now"
 
     log.clear()
     assert_exact(run(out, "auto", save_total_limit=1, **OPTIONS), unbroken, 5)
@@ -130,6 +130,12 @@ def test_a_checkpoint_that_was_found_damaged_never_counts_until_it_is_mended(out
     DAMAGE["moments"](out / "checkpoint-10")  # flips the bit back
     run(out, out / "checkpoint-10", max_steps=11, save_steps=11, save_total_limit=2)
     assert [path.name[11:] for path in checkpoints(out)] == ["7", "11"]
+
+
+def test_damage_that_get_last_checkpoint_found_does_not_count_either(out):
+    DAMAGE["moments"](out / "checkpoint-10")
+    run(out, get_last_checkpoint(out, verify=True), max_steps=6, save_steps=6, save_total_limit=2)
+    assert [path.name[11:] for path in checkpoints(out)] == ["5", "6", "10"]
 
 
 def test_a_swapped_manifest_is_named(out, log):

@@ -92,6 +92,26 @@ def test_tensors_of_every_type_and_shape(tmp_path, dtype, background):
         assert file.get_slice("large").get_shape() == [300, 301]
 
 
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_that_lie_inside_a_shared_buffer(tmp_path, dtype, background):
+    def layer():
+        result, flat = paddle.nn.Layer(), paddle.rand([300_000]).astype(dtype)
+        for name, part in {"small": slice(100, 200), "large": slice(100_000, 200_000)}.items():
+            result.register_buffer(name, flat[part])
+        return result, flat
+
+    (saved, _), (target, flat) = layer(), layer()
+    expected = flat.numpy()
+    expected[100:200], expected[100_000:200_000] = saved.small.numpy(), saved.large.numpy()
+    io = ShardingIO(saved)
+    io.save(tmp_path, 0, background=background)
+    io.wait()
+    ShardingIO(target).load(tmp_path)
+    assert_same_tensors(weights_of(target), weights_of(saved))
+    assert flat.numpy().tobytes() == expected.tobytes()
+
+
 def test_a_bfloat16_model_opens_with_from_pretrained(tmp_path):
     model = models.llama()
     model.to(dtype="bfloat16")
