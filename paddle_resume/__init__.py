@@ -14,6 +14,7 @@ from paddle_resume.errors import (
 
 if TYPE_CHECKING:
     from paddle_resume.sharding_io import Restored, Saved, ShardingIO
+    from paddle_resume.state.declarations import declare_experts, declare_split
     from paddle_resume.store.catalog import get_last_checkpoint
     from paddle_resume.trainer.arguments import ResumeArguments, TrainingArguments
     from paddle_resume.trainer.mixin import ResumeMixin, Trainer
@@ -34,6 +35,8 @@ __all__ = [
     "Trainer",
     "TrainingArguments",
     "UnsupportedError",
+    "declare_experts",
+    "declare_split",
     "get_last_checkpoint",
 ]
 
@@ -46,6 +49,8 @@ _HOMES = {
     "ShardingIO": "sharding_io",
     "Trainer": "trainer.mixin",
     "TrainingArguments": "trainer.arguments",
+    "declare_experts": "state.declarations",
+    "declare_split": "state.declarations",
     "get_last_checkpoint": "store.catalog",
 }
 

@@ -27,6 +27,10 @@ class UnsupportedError(CheckpointError):
     """The run uses something whose state cannot be saved correctly."""
 
 
+def unsupported(what: str, advice: str = "Run without it, or with PaddleNLP's own Trainer.") -> UnsupportedError:
+    return UnsupportedError(f"paddle_resume cannot checkpoint {what}. {advice}")
+
+
 def listed(names: Iterable[object], most: int = 8) -> str:
     """Join names for a message: "a, b and 3 more"."""
     words = [str(name) for name in names]

@@ -1,6 +1,8 @@
 """Where a piece's elements lie in the whole tensor, and what two pieces share."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -29,6 +31,13 @@ class Transfer(NamedTuple):
     shape: Shape
     source: Window
     target: Window
+
+    def in_rows(self, most: int) -> Iterator["Transfer"]:
+        """The same copy in steps that each span about `most` elements of the source, or one row."""
+        rows = max(most // self.source.strides[0], 1)
+        for row in range(0, self.shape[0], rows):
+            source, target = (Window(at.start + row * at.strides[0], at.strides) for at in (self.source, self.target))
+            yield Transfer((min(rows, self.shape[0] - row), *self.shape[1:]), source, target)
 
 
 def intersect(a: Box, b: Box) -> Box | None:
@@ -64,7 +73,7 @@ def _patches(piece: Piece) -> Iterator[tuple[Box, Window]]:
     """Each box of the whole tensor that the piece holds, with its place in the piece's data."""
     shape = piece.local_shape
     origin = (0,) * len(shape)
-    start, stop = piece.span or (0, prod(shape))
+    start, stop = _span(piece)
     data = Window(-start, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
     held = list(_flat_boxes(shape, start, stop))
     joined = 0
@@ -76,13 +85,29 @@ def _patches(piece: Piece) -> Iterator[tuple[Box, Window]]:
             yield Box(offset, part.shape), data.moved(part, Box(origin, shape))
 
 
+def _span(piece: Piece) -> tuple[int, int]:
+    return piece.span or (0, prod(piece.local_shape))
+
+
 def transfers(source: Piece, target: Piece) -> Iterator[Transfer]:
     """The copies that give `target` the elements that it shares with `source`."""
+    if source.boxes == target.boxes and source.axis == target.axis:
+        (held_from, held_to), (wanted_from, wanted_to) = _span(source), _span(target)
+        if (start := max(held_from, wanted_from)) < (stop := min(held_to, wanted_to)):
+            yield Transfer((stop - start,), Window(start - held_from, (1,)), Window(start - wanted_from, (1,)))
+        return
+    if source.boxes and target.boxes and not _meet(source.boxes, target.boxes):
+        return
     wanted = list(_patches(target))
     for held, held_at in _patches(source):
         for box, box_at in wanted:
             if shared := intersect(held, box):
                 yield Transfer(shared.shape, held_at.moved(shared, held), box_at.moved(shared, box))
+
+
+@lru_cache(4096)
+def _meet(some: tuple[Box, ...], others: tuple[Box, ...]) -> bool:
+    return any(intersect(box, other) for box in some for other in others)
 
 
 def coverage_fault(pieces: Sequence[Piece]) -> str | None:
@@ -93,16 +118,38 @@ def coverage_fault(pieces: Sequence[Piece]) -> str | None:
     for piece in pieces:
         if (piece.dtype, piece.shape) != (first.dtype, first.shape):
             return f"{first.key} is both {first.dtype}{list(first.shape)} and {piece.dtype}{list(piece.shape)}"
-    boxes = [box for piece in pieces for box, _ in _patches(piece)]
-    covered = sum(prod(box.shape) for box in boxes)
+    covered, overlap = _cover(_held_boxes(pieces))
     if covered != prod(first.shape):
         return f"the pieces of {first.key} hold {covered} elements, and it has {prod(first.shape)}"
-    return f"pieces of {first.key} overlap" if _overlap(boxes) else None
+    return f"pieces of {first.key} overlap" if overlap else None
 
 
-def _overlap(boxes: list[Box]) -> bool:
+def _held_boxes(pieces: Sequence[Piece]) -> tuple[Box, ...]:
+    """Spans that follow each other are joined first, since sharding cuts a local tensor into many."""
+    locals_: dict[tuple[tuple[Box, ...], int], list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        locals_[piece.boxes, piece.axis].append(piece)
+    held: list[Box] = []
+    for (boxes, _), group in locals_.items():
+        starts, stops = zip(*sorted(map(_span, group)), strict=True)
+        if (*starts, prod(group[0].local_shape)) == (0, *stops):
+            held += boxes or (Box((0,) * len(group[0].shape), group[0].shape),)
+        else:
+            held += (box for piece in group for box, _ in _patches(piece))
+    return tuple(box for box in held if all(box.shape))
+
+
+@lru_cache(256)
+def _cover(boxes: tuple[Box, ...]) -> tuple[int, bool]:
+    """The number of elements in the boxes, and whether any is in two."""
+    return sum(prod(box.shape) for box in boxes), _overlap(boxes)
+
+
+def _overlap(boxes: Sequence[Box]) -> bool:
     if len(boxes) < 2:
         return False
+    if not boxes[0].shape:
+        return True
     # Sweeping along the most finely cut axis leaves few boxes to compare at a time.
     axis = max(range(len(boxes[0].shape)), key=lambda axis: len({box.offset[axis] for box in boxes}))
     active: list[Box] = []

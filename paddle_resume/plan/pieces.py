@@ -1,9 +1,11 @@
 """Pieces: the parts of whole, named tensors that one rank holds."""
 
+from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Section = Literal["model", "optimizer", "state"]
 Shape = tuple[int, ...]
@@ -15,11 +17,16 @@ ITEM_SIZES = {
     **dict.fromkeys(("I32", "F32"), 4),
     **dict.fromkeys(("I64", "F64", "C64"), 8),
 }
+FLOATS = frozenset(("F16", "BF16", "F32", "F64"))  # a load converts between these
 MAX_DIMENSIONS = 16
 MAX_BOXES = 1024
 
+MASTER = "master"  # the slot for a parameter's float32 copy
+OWN_VALUE = "value"  # the slot for the weight of a parameter that is not part of the model
+TIED = "tied"  # the part of a later pipeline stage's copy of a tied weight
 
-class Box(Struct, frozen=True):
+
+class Box(Struct, frozen=True, gc=False, cache_hash=True):
     """A rectangular part of a tensor."""
 
     offset: Shape
@@ -34,13 +41,14 @@ class Key(NamedTuple):
     slot: str = ""
     expert: int | None = None
     rank: int | None = None
+    part: str = ""
 
     def __str__(self) -> str:
-        marks = {"/": self.slot or None, "@expert": self.expert, "@rank": self.rank}
+        marks = {"/": self.slot or None, "@expert": self.expert, "@": self.part or None, "@rank": self.rank}
         return self.name + "".join(f"{mark}{value}" for mark, value in marks.items() if value is not None)
 
 
-class Piece(Struct, frozen=True, omit_defaults=True):
+class Piece(Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
     """The elements of a whole tensor that one rank holds, in the order in which it holds them.
 
     The rank's local tensor is `boxes` joined along `axis`. The piece is `span` of that, flattened.
@@ -56,6 +64,7 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     span: tuple[int, int] | None = None  # None: all of the local tensor
     expert: int | None = None  # rank in the expert group, where the name alone does not tell the expert
     rank: int | None = None  # set on a rank's own copy of something that differs between ranks
+    part: str = ""  # names a shard that has no place in a whole, and so is a tensor of its own
 
     def __post_init__(self) -> None:
         if self.dtype not in ITEM_SIZES:
@@ -64,31 +73,18 @@ class Piece(Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"{self.key} has over {MAX_DIMENSIONS} dimensions or over {MAX_BOXES} boxes")
         if min(self.shape, default=0) < 0:
             raise ValueError(f"{self.key} has the shape {list(self.shape)}")
-        if self.boxes and not (0 <= self.axis < len(self.shape) and all(map(self._fits, self.boxes))):
+        if self.boxes and not _boxes_fit(self.shape, self.boxes, self.axis):
             raise ValueError(f"the boxes of {self.key} leave it, or do not join along axis {self.axis}")
         if self.span and not 0 <= self.span[0] <= self.span[1] <= prod(self.local_shape):
             raise ValueError(f"the span of {self.key} leaves its local tensor")
 
-    def _fits(self, box: Box) -> bool:
-        if not len(box.offset) == len(box.shape) == len(self.shape):
-            return False
-        dimensions = zip(box.offset, box.shape, self.shape, self.boxes[0].shape, strict=True)
-        return all(
-            0 <= start <= start + size <= whole and (axis == self.axis or size == first)
-            for axis, (start, size, whole, first) in enumerate(dimensions)
-        )
-
     @property
     def key(self) -> Key:
-        return Key(self.section, self.name, self.slot, self.expert, self.rank)
+        return Key(self.section, self.name, self.slot, self.expert, self.rank, self.part)
 
     @property
     def local_shape(self) -> Shape:
-        if not self.boxes:
-            return self.shape
-        shape = list(self.boxes[0].shape)
-        shape[self.axis] = sum(box.shape[self.axis] for box in self.boxes)
-        return tuple(shape)
+        return joined_shape(self.boxes, self.axis) if self.boxes else self.shape
 
     @property
     def stored_shape(self) -> Shape:
@@ -101,3 +97,28 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     @property
     def is_whole(self) -> bool:
         return not self.boxes and self.span is None
+
+    def whole(self) -> "Piece":
+        """The piece that is all of this one's tensor."""
+        return self if self.is_whole else replace(self, boxes=(), axis=0, span=None)
+
+
+# A model's layers repeat a few shapes, so these are asked the same thing many times.
+@lru_cache(4096)
+def _boxes_fit(shape: Shape, boxes: tuple[Box, ...], joined: int) -> bool:
+    if not 0 <= joined < len(shape) or any(not len(box.offset) == len(box.shape) == len(shape) for box in boxes):
+        return False
+    return all(
+        0 <= start <= start + size <= whole and (axis == joined or size == first)
+        for box in boxes
+        for axis, (start, size, whole, first) in enumerate(
+            zip(box.offset, box.shape, shape, boxes[0].shape, strict=True)
+        )
+    )
+
+
+@lru_cache(4096)
+def joined_shape(boxes: tuple[Box, ...], axis: int) -> Shape:
+    shape = list(boxes[0].shape)
+    shape[axis] = sum(box.shape[axis] for box in boxes)
+    return tuple(shape)

@@ -1,99 +1,99 @@
 """Who writes which piece."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
-
-from msgspec.structs import replace
+from typing import NamedTuple
 
 from paddle_resume.errors import SaveError
 from paddle_resume.plan.geometry import coverage_fault
-from paddle_resume.plan.pieces import Key, Piece
+from paddle_resume.plan.listings import Bundle, Listing, ambiguous_experts, identified
+from paddle_resume.plan.pieces import Piece
 
-K = TypeVar("K", bound=Hashable)
+
+class Site(NamedTuple):
+    """A position in a rank's listing."""
+
+    rank: int
+    position: int
 
 
-@dataclass(frozen=True)
-class Listing:
-    """The pieces that one rank holds."""
+class Comparison(NamedTuple):
+    """A replica that may have drifted. Who writes it is settled anew at each save."""
 
-    pieces: tuple[Piece, ...]
-    may_drift: frozenset[Key] = frozenset()  # these look replicated, but nothing keeps them equal
+    piece: Piece
+    first: Site  # the lowest rank's copy, which is the common one
+    writer: Site  # writes that, if its own equals it
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of a plan. Positions are those in its listing, and pieces are as they are stored."""
+    """One rank's part of a plan, by position in its listing. Pieces are as they are stored."""
 
     writes: dict[int, Piece] = field(default_factory=dict)
-    compares: dict[int, Piece] = field(default_factory=dict)  # settled anew at each save, by `choose_copies`
-    preferred: dict[Piece, int] = field(default_factory=dict)  # who writes each of those, if its copy is the common one
+    compares: dict[int, Comparison] = field(default_factory=dict)
 
 
-def ambiguous_experts(pieces: Iterable[Piece]) -> set[str]:
-    """The names that stand for different experts on different ranks."""
-    holders = defaultdict(set)
-    for piece in pieces:
-        if piece.expert is not None:
-            holders[piece.name].add(piece.expert)
-    return {name for name, experts in holders.items() if len(experts) > 1}
+def plan_writes(listings: Sequence[Listing], rank: int) -> Share:
+    """Give each piece to one of its holders, with the bytes balanced over the ranks. Returns the share of `rank`."""
+    starts: dict[Bundle, dict[int, int]] = defaultdict(dict)  # for each holder, where in its listing the bundle starts
+    for holder, listing in enumerate(listings):
+        start = 0
+        for bundle in listing:
+            starts[bundle][holder] = start
+            start += len(bundle.pieces)
+    ambiguous = ambiguous_experts(piece for bundle in starts for piece in bundle.pieces)
+    homes: dict[Piece, dict[Bundle, int]] = defaultdict(dict)
+    for bundle in starts:
+        for index, piece in enumerate(bundle.pieces):
+            homes[identified(piece, ambiguous)][bundle] = index
 
-
-def identified(piece: Piece, ambiguous: set[str]) -> Piece:
-    """Drop the expert rank where the name suffices, so that the piece loads at any degree."""
-    return piece if piece.expert is None or piece.name in ambiguous else replace(piece, expert=None)
-
-
-def plan_writes(listings: Sequence[Listing]) -> list[Share]:
-    """Give each piece to one of its holders, with the bytes balanced over the ranks."""
-    ambiguous = ambiguous_experts(piece for listing in listings for piece in listing.pieces)
-    holders: dict[Piece, dict[int, int]] = defaultdict(dict)
-    drifting = set()
-    for rank, listing in enumerate(listings):
-        for position, held in enumerate(listing.pieces):
-            piece = identified(held, ambiguous)
-            holders[piece][rank] = position
-            if held.key in listing.may_drift:
-                drifting.add(piece)
-
-    if fault := first_coverage_fault(holders):
+    if fault := first_coverage_fault(homes):
         raise SaveError(f"Cannot save: {fault}. Every rank must build the same model and optimizer.")
 
-    shares = [Share() for _ in listings]
-    loads = [0] * len(listings)
-    # Pieces that leave no choice go first, then the large ones, so that the small ones even things out.
-    for piece in sorted(holders, key=lambda piece: (len(holders[piece]) > 1, -piece.nbytes)):
-        places = holders[piece]
-        writer = min(places, key=loads.__getitem__)
-        loads[writer] += piece.nbytes
-        if piece in drifting and len(places) > 1:
-            for rank, position in places.items():
-                shares[rank].compares[position] = piece
-                shares[rank].preferred[piece] = writer
-        else:
-            shares[writer].writes[places[writer]] = piece
-    return shares
+    def site(piece: Piece, holder: int) -> Site:
+        bundle = next(bundle for bundle in homes[piece] if holder in starts[bundle])
+        return Site(holder, starts[bundle][holder] + homes[piece][bundle])
+
+    share, loads = Share(), [0] * len(listings)
+    replicas = []
+    for piece, bundles in homes.items():
+        holders = (
+            starts[next(iter(bundles))] if len(bundles) == 1 else {at: 0 for each in bundles for at in starts[each]}
+        )
+        if len(holders) > 1:
+            replicas.append((piece.nbytes, piece, holders))
+            continue
+        loads[next(iter(holders))] += piece.nbytes
+        if rank in holders:
+            share.writes[site(piece, rank).position] = piece
+    # The large ones go first, so that the small ones even things out.
+    for size, piece, holders in sorted(replicas, key=lambda replica: -replica[0]):
+        writer = min(holders, key=loads.__getitem__)
+        loads[writer] += size
+        if rank in holders and all(bundle.may_drift for bundle in homes[piece]):
+            share.compares[site(piece, rank).position] = Comparison(
+                piece, site(piece, min(holders)), site(piece, writer)
+            )
+        elif rank == writer:
+            share.writes[site(piece, rank).position] = piece
+    return share
 
 
 def first_coverage_fault(pieces: Iterable[Piece]) -> str | None:
     tensors = defaultdict(list)
     for piece in pieces:
-        tensors[piece.key].append(piece)
+        tensors[piece.section, piece.name, piece.slot, piece.expert, piece.rank, piece.part].append(piece)
     return next(filter(None, map(coverage_fault, tensors.values())), None)
 
 
-def choose_copies(digests: Sequence[Mapping[K, int]], rank: int, preferred: Mapping[K, int]) -> dict[K, int | None]:
-    """What `rank` writes of the things that were compared, each with its value for `Piece.rank`.
+def copies_to_write(rank: int, digest: int, first: tuple[int, int], writer: tuple[int, int]) -> list[int | None]:
+    """What `rank` writes of a thing that was compared, as values for `Piece.rank`.
 
-    The first holder's copy is the common one, and is written once. A rank whose copy differs writes its own.
+    `first` and `writer` are each a rank and its digest. The common copy is written once, and a rank whose
+    copy differs writes its own.
     """
-    chosen: dict[K, int | None] = {}
-    for key, digest in digests[rank].items():
-        first = next(holder for holder, held in enumerate(digests) if key in held)
-        common, writer = digests[first][key], preferred.get(key, first)
-        if digest != common:
-            chosen[key] = rank
-        elif rank == (writer if digests[writer][key] == common else first):
-            chosen[key] = None
-    return chosen
+    common = first[1]
+    if digest != common:
+        return [rank]
+    return [None] if rank == (writer if writer[1] == common else first)[0] else []

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from paddle_resume.plan.pieces import Piece
+from paddle_resume.plan.pieces import OWN_VALUE, Piece
 from paddle_resume.state import pinned
-from paddle_resume.state.optimizer import OWN_VALUE
 from paddle_resume.state.tensors import Live, host_bytes, memory_of, on_host
 from paddle_resume.store.tensor_file import Payload
 

@@ -10,8 +10,6 @@ from paddle_resume.plan.layout import Layout
 from paddle_resume.sharding_io import loading
 from paddle_resume.sharding_io.loading import Restored
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Request, Saved, Saver
-from paddle_resume.state.layout import check_supported
-from paddle_resume.state.model import ModelState
 from paddle_resume.state.training import TrainingState
 from paddle_resume.store.catalog import clean_path
 from paddle_resume.store.locate import Located
@@ -34,12 +32,11 @@ class ShardingIO:
         scaler: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        check_supported(model, optimizer)
         if not timeout > 0:
             raise CheckpointError(f"The checkpoint timeout must be a positive number of seconds, not {timeout}.")
-        self._state = TrainingState(ModelState(model), optimizer, lr_scheduler, scaler)
-        self.layout: Layout = self._state.layout()
-        self._saver = Saver(self._state, self.layout, timeout)
+        self._state = TrainingState(model, optimizer, lr_scheduler, scaler)
+        self.layout: Layout = self._state.layout
+        self._saver = Saver(self._state, timeout)
 
     def prepare(self, output_dir: str | os.PathLike[str]) -> None:
         """Lock `output_dir`, check that all ranks can write to it, and clear away what a killed save left.
@@ -124,6 +121,7 @@ class ShardingIO:
         *,
         weights_only: bool = False,
         missing_ok: bool = False,
+        strict: bool = True,
         check: Callable[[Restored], None] | None = None,
     ) -> Restored | None:
         """Restore from a checkpoint's folder, or from the newest sound checkpoint in a run's folder.
@@ -131,9 +129,10 @@ class ShardingIO:
         Args:
             weights_only: Restore only the model. A folder from `save_pretrained` will do for that.
             missing_ok: Return None, and do not raise, if `path` holds no checkpoint at all.
+            strict: If false, tensors that only the model or only the checkpoint has get a warning, not an error.
             check: Called before any tensor is changed. It raises to refuse the checkpoint.
         """
         self.wait()
         if not isinstance(path, Located):
             path = loading.find(clean_path(path), weights_only=weights_only, missing_ok=missing_ok)
-        return loading.load(self._state, path, weights_only=weights_only, check=check)
+        return loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)

@@ -15,7 +15,6 @@ from typing import Any
 import msgspec
 
 from paddle_resume.errors import SaveError
-from paddle_resume.plan.layout import Layout
 from paddle_resume.sharding_io.buffers import Buffers, Snapshot
 from paddle_resume.sharding_io.planner import Planner
 from paddle_resume.state import ranks
@@ -85,12 +84,11 @@ def _writing(folder: Path) -> Iterator[None]:
 class Saver:
     """Has at most one save in flight."""
 
-    def __init__(self, state: TrainingState, layout: Layout, timeout: float) -> None:
+    def __init__(self, state: TrainingState, timeout: float) -> None:
         self._state = state
-        self._layout = layout
         self._timeout = timeout
         self._sequences: dict[Path, int] = {}  # the last number given out in each run's folder
-        self._planner = Planner(layout)
+        self._planner = Planner(state.layout)
         self._buffers = Buffers()
         self._writer: Writer | None = None
         self._transfer: Transfer | None = None
@@ -131,6 +129,7 @@ class Saver:
         started = time.monotonic()
         if request.run not in self._sequences:
             self.prepare(request.run)
+        self._state.sharding.settle()
 
         with ranks.together():
             if not isinstance(request.step, Integral) or names.step_of(request.target.name) is None:
@@ -185,7 +184,7 @@ class Saver:
             sequence=self._sequences[request.run],
             global_step=int(request.step),
             saved_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            layout=self._layout,
+            layout=self._state.layout,
             optimizer=optimizer,
             metadata=metadata,
             files={},

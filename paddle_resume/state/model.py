@@ -1,17 +1,14 @@
-"""A model's weights and buffers as pieces, and the files that describe the model."""
+"""A model's weights and buffers by name, and the files that describe the model."""
 
 import copy
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import paddle
-import xxhash
-from paddle.distributed.fleet.meta_parallel import MetaParallelBase
 
-from paddle_resume.errors import UnsupportedError
-from paddle_resume.state.tensors import SMALL, Live, host_bytes, whole
+from paddle_resume.state import pipeline
+from paddle_resume.state.wrappers import model_chain
 
 
 def _is_a(value: object, module: str, *classes: str) -> bool:
@@ -24,15 +21,15 @@ def is_expert(tensor: paddle.Tensor) -> bool:
     return bool(getattr(tensor, "no_sync", False))
 
 
-def _is_parameter(tensor: paddle.Tensor) -> bool:
+def is_parameter(tensor: paddle.Tensor) -> bool:
     return isinstance(tensor, paddle.base.framework.EagerParamBase)
 
 
 class ModelState:
     def __init__(self, model: paddle.nn.Layer) -> None:
-        while isinstance(model, paddle.DataParallel | MetaParallelBase):
-            model = model._layers
-        self._model: Any = model
+        self._model = model = model_chain(model)[-1]
+        # Adapter files use the base model's names, without the wrapper's "model.".
+        self.layer = model.model if _is_a(model, "paddlenlp.peft", "LoRAModel", "VeRAModel", "LoKrModel") else model
         self._is_lora = _is_a(model, "paddlenlp.peft", "LoRAModel")
         self._is_peft = self._is_lora or _is_a(
             model, "paddlenlp.peft", "VeRAModel", "LoKrModel", "PrefixModelForCausalLM"
@@ -57,7 +54,7 @@ class ModelState:
         """
         tensors = self.tensors() if self.adapter_only else {}
         frozen = (tensor for name, tensor in tensors.items() if tensor.stop_gradient and name not in saved)
-        self._base = {id(tensor) for tensor in frozen if _is_parameter(tensor) and tensor.ndim > 1}
+        self._base = {id(tensor) for tensor in frozen if is_parameter(tensor) and tensor.ndim > 1}
 
     def exclude_from_base(self, trained: Iterable[paddle.Tensor]) -> None:
         """A callback may unfreeze a part of the base for a while."""
@@ -65,10 +62,8 @@ class ModelState:
             self._base -= set(map(id, trained))
 
     def state_dict(self) -> dict[str, paddle.Tensor]:
-        # Adapter files use the base model's names, without the wrapper's "model.".
-        bare = _is_a(self._model, "paddlenlp.peft", "LoRAModel", "VeRAModel", "LoKrModel")
         # Hooks and overrides may hand out copies, and loading into those would restore nothing.
-        return dict(paddle.nn.Layer.state_dict(self._model.model if bare else self._model, use_hook=False))
+        return pipeline.renamed(self.layer, dict(paddle.nn.Layer.state_dict(self.layer, use_hook=False)))
 
     def tensors(self) -> dict[str, paddle.Tensor]:
         """Each tensor once. Tied weights go by their first name."""
@@ -77,47 +72,24 @@ class ModelState:
             first.setdefault(id(tensor), (name, tensor))
         return dict(first.values())
 
-    def _is_base(self, tensor: paddle.Tensor) -> bool:
+    def is_base(self, tensor: paddle.Tensor) -> bool:
         return id(tensor) in self._base
-
-    def listing(self, expert_rank: int) -> list[Live]:
-        listing = []
-        for name, tensor in self.tensors().items():
-            if self._is_base(tensor):
-                continue
-            if tensor.size and not tensor._is_initialized():
-                raise UnsupportedError(f"{name} has no value yet. Initialise the model before saving or loading.")
-            expert = is_expert(tensor)
-            may_drift = tensor.size <= SMALL or not _is_parameter(tensor)
-            listing.append(
-                Live(whole("model", name, tensor, expert=expert_rank if expert else None), tensor, may_drift)
-            )
-        return listing
 
     def running_values(self) -> dict[str, paddle.Tensor]:
         """The tensors that a forward pass may change: buffers and BatchNorm's statistics."""
         return {
             name: tensor
             for name, tensor in self.tensors().items()
-            if not _is_parameter(tensor) or (tensor.stop_gradient and name.endswith(("_mean", "_variance")))
+            if not is_parameter(tensor) or (tensor.stop_gradient and name.endswith(("_mean", "_variance")))
         }
 
     def frozen(self) -> dict[str, bool]:
-        return {name: tensor.stop_gradient for name, tensor in self.tensors().items() if _is_parameter(tensor)}
+        return {name: tensor.stop_gradient for name, tensor in self.tensors().items() if is_parameter(tensor)}
 
     def freeze(self, frozen: Mapping[str, bool]) -> None:
         for name, tensor in self.tensors().items():
             if name in frozen:
                 tensor.stop_gradient = frozen[name]
-
-    def base_fingerprint(self) -> str | None:
-        """A hash of the first row of each frozen matrix that is not saved."""
-        if not self.adapter_only:
-            return None
-        digest = xxhash.xxh3_64()
-        for tensor in filter(self._is_base, self.tensors().values()):
-            digest.update(host_bytes(tensor.detach()[0]).data)
-        return digest.hexdigest()
 
     def loaded(self) -> None:
         """PiSSA would derive the adapter anew in the first forward pass."""
@@ -137,7 +109,7 @@ class ModelState:
             model.save_pretrained(str(folder), is_main_process=True)
         if _is_a(model, "paddlenlp.transformers", "PretrainedModel"):
             config = copy.deepcopy(model.config)
-            config.architectures = [type(model).__name__]
+            config.architectures = [type(model).__name__.removesuffix("Pipe")]
             floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
             config.dtype = next((str(parameter.dtype).removeprefix("paddle.") for parameter in floats), config.dtype)
             config.save_pretrained(str(folder))

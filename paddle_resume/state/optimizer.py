@@ -1,49 +1,41 @@
 """An optimizer's state as pieces, named after the parameters that it belongs to."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import paddle
+import xxhash
 from paddle.optimizer.lr import LRScheduler
 
-from paddle_resume.state.model import is_expert
-from paddle_resume.state.tensors import SMALL, Live, grow_to_zeros, on_host, whole
-
-MASTER = "master"
-OWN_VALUE = "value"  # the slot for the weight of a parameter that is not part of the model
+from paddle_resume.plan.pieces import MASTER, OWN_VALUE, Piece
+from paddle_resume.state import accumulators
+from paddle_resume.state.places import PlaceOf
+from paddle_resume.state.sharding import Holder, Sharding
+from paddle_resume.state.tensors import Live, code_of, elements, is_small, zeros_like
+from paddle_resume.state.wrappers import optimizer_chain
 
 # State that is not kept for each parameter: LookAhead's step and L-BFGS's history.
 _GLOBAL_STATE = ("_global_step_var", "state")
-
-
-def wrappers(optimizer: Any) -> list[Any]:
-    """Fleet's wrappers from the outside in, and last the optimizer itself."""
-    chain = [optimizer]
-    # Wrappers forward unknown attributes, so only their own tell what they wrap.
-    while (inner := vars(chain[-1]).get("_inner_opt") or vars(chain[-1]).get("_optim")) is not None:
-        chain.append(inner)
-    return chain
-
-
-def _parameters(optimizer: Any) -> list[paddle.Tensor]:
-    groups = optimizer._parameter_list
-    return [p for group in groups for p in (group["params"] if isinstance(group, dict) else [group])]
+# These depend only on the number of steps, so all shards of a parameter have the same.
+_COUNTERS = ("_pow_acc", "_pow", "mu_product")
 
 
 class OptimizerState:
     """A view for one save or load: offloading replaces the tensors at every step."""
 
-    def __init__(self, optimizer: Any, model_tensors: Mapping[str, paddle.Tensor], expert_rank: int) -> None:
-        self._expert_rank = expert_rank
+    def __init__(
+        self, optimizer: Any, sharding: Sharding, model_tensors: Mapping[str, paddle.Tensor], place_of: PlaceOf
+    ) -> None:
+        self._sharding = sharding
+        self._place_of = place_of
         # LookAhead and its like hold a second optimizer. Its slots get a prefix.
-        self._cores = {"": wrappers(optimizer)[-1]}
+        self._cores = {"": optimizer_chain(optimizer)[-1]}
         while (inner := vars(self._cores[max(self._cores)]).get("inner_optimizer")) is not None:
-            self._cores["inner." * len(self._cores)] = wrappers(inner)[-1]
+            self._cores["inner." * len(self._cores)] = optimizer_chain(inner)[-1]
 
         self._names = {tensor.name: name for name, tensor in model_tensors.items()}
-        # The outermost wrapper lists all parameters, and the optimizer only this rank's.
-        self._all = _parameters(optimizer)
+        self._all = sharding.parameters()
         outside = [parameter for parameter in self._all if parameter.name not in self._names]
         self._outside = {f"outside_the_model.{index}": parameter for index, parameter in enumerate(outside)}
         self._names |= {parameter.name: name for name, parameter in self._outside.items()}
@@ -58,69 +50,100 @@ class OptimizerState:
 
     def listing(self) -> list[Live]:
         """The state that exists. Paddle makes none for a parameter until it has had a gradient."""
-        found = [(name, OWN_VALUE, parameter, parameter) for name, parameter in self._outside.items()]
+        found = [Live(self._weight(parameter), parameter, may_drift=True) for parameter in self._outside.values()]
         for prefix, core in self._cores.items():
-            for parameter in _parameters(core):
-                name = self._names[parameter.name]
-                found += [(name, prefix + slot, parameter, tensor) for slot, tensor in _slots(core, parameter)]
-        return [
-            Live(
-                whole("optimizer", name, tensor, slot=slot, expert=self._expert_rank if is_expert(parameter) else None),
-                tensor,
-                may_drift=tensor.size <= SMALL,
-            )
-            for name, slot, parameter, tensor in found
-        ]
+            for holder in self._sharding.holders(core):
+                for slot, tensor in accumulators.slots(core, holder.tensor):
+                    found += self._listed(holder, prefix + slot, tensor)
+        return found
 
-    def make_room(self, names: Collection[str]) -> None:
-        """Have state for exactly the parameters named, as the run that saved it had."""
-        block = paddle.static.default_main_program().global_block()
-        for core in self._cores.values():
-            # Values parked by set_state_dict would overwrite what we load.
-            core._accumulators_holder = {}
-            wanted = []
-            for parameter in _parameters(core):
-                if self._names[parameter.name] in names:
-                    wanted.append(parameter)
-                else:
-                    _drop(core, parameter)
-            core._add_accumulator = functools.partial(_add_unfilled, core._add_accumulator)
-            try:
-                with paddle.no_grad():
-                    core._create_accumulators(block, wanted)
-            finally:
-                del core._add_accumulator
+    def _listed(self, holder: Holder, slot: str, tensor: paddle.Tensor) -> Iterator[Live]:
+        is_counter = slot.endswith(_COUNTERS) and tensor.size == 1
+        for member in holder.members:
+            name = self._names[member.parameter.name]
+            place, dtype = self._place_of(name, member.parameter), code_of(tensor, name)
+            if is_counter or tensor.shape != holder.tensor.shape:
+                shard = "" if is_counter else place.shard(member.span) + self._company(holder)
+                piece = place.summary(dtype, tuple(tensor.shape), slot, shard)
+                yield Live(piece, tensor, is_small(piece))
+            elif member.span is None or member.span[0] < member.span[1]:
+                piece = place.piece("optimizer", dtype, slot, member.span)
+                view = tensor if member.span is None else elements(tensor, member.offset, piece)
+                yield Live(piece, view, is_small(piece))
+
+    def _company(self, holder: Holder) -> str:
+        """Tells one fused buffer from another."""
+        names = " ".join(self._names[member.parameter.name] for member in holder.members) if holder.members[1:] else ""
+        return names and f"fused[{xxhash.xxh3_64_hexdigest(names.encode())}]"
+
+    def weights(self) -> dict[str, Piece]:
+        """The weight of each parameter, by its name on this rank."""
+        return {self._names[parameter.name]: self._weight(parameter) for parameter in self._all}
+
+    def _weight(self, parameter: paddle.Tensor) -> Piece:
+        name = self._names[parameter.name]
+        place, dtype = self._place_of(name, parameter), code_of(parameter, name)
+        return place.piece("optimizer", dtype, OWN_VALUE) if name in self._outside else place.piece("model", dtype)
+
+    @contextlib.contextmanager
+    def reshaped(self, has_state: Callable[[Piece], bool], is_precise: Callable[[Piece], bool]) -> Iterator[None]:
+        """Have state for just the weights that had any when they were saved. If the block raises, undo that."""
+
+        def any_member(holder: Holder, test: Callable[[Piece], bool]) -> bool:
+            return any(test(self._weight(member.parameter)) for member in holder.members)
+
+        with contextlib.ExitStack() as stack:
+            for core in self._cores.values():
+                stack.enter_context(accumulators.undone_on_error(core))
+                holders = self._sharding.holders(core)
+                stateful = [holder.tensor for holder in holders if any_member(holder, has_state)]
+                trained = (holder for holder in holders if not holder.members[0].parameter.stop_gradient)
+                precise = [holder.tensor for holder in trained if any_member(holder, is_precise)]
+                accumulators.keep_only(core, [holder.tensor for holder in holders], stateful, precise)
+            yield
 
     def follow_weights(self) -> None:
         """After weights alone were loaded: stale master weights would undo that at the next step."""
         for core in self._cores.values():
-            for parameter in _parameters(core):
-                if (master := _masters(core).get(parameter.name)) is not None:
-                    master.set_value(parameter.detach().astype(master.dtype))
+            for holder in self._sharding.holders(core):
+                if (master := dict(accumulators.slots(core, holder.tensor)).get(MASTER)) is not None:
+                    master.set_value(holder.tensor.detach().astype(master.dtype))
 
     def trained(self) -> Iterator[paddle.Tensor]:
         """The parameters that are being trained, or show signs of having been."""
         yield from (parameter for parameter in self._all if not parameter.stop_gradient or _has_gradient(parameter))
         for core in self._cores.values():
-            yield from (parameter for parameter in _parameters(core) if next(_slots(core, parameter), None))
+            for holder in self._sharding.holders(core):
+                if next(accumulators.slots(core, holder.tensor), None):
+                    yield from (member.parameter for member in holder.members)
 
     def without_gradient(self) -> list[str] | None:
         """The parameters that have no gradient, not even a cleared one. None if that is all of them.
 
         The optimizer passes over those, while a gradient of zeros still brings momentum and weight decay.
         """
+        if self._sharding.keeps_gradients:
+            return self.frozen()
         names = [self._names[parameter.name] for parameter in self._all if not _has_gradient(parameter)]
         return None if len(names) == len(self._all) else names
 
+    def frozen(self) -> list[str]:
+        return [self._names[parameter.name] for parameter in self._all if parameter.stop_gradient]
+
     def reset_gradients(self, without: Collection[str] | None) -> None:
+        if self._sharding.keeps_gradients:
+            return
         bare = set(self._names.values() if without is None else without)
         for parameter in self._all:
             wanted = self._names[parameter.name] not in bare
-            if hasattr(parameter, "main_grad"):
+            if wanted and _has_gradient(parameter):
+                # It may lie in a buffer for communication.
+                _gradient(parameter).zero_()
+            elif hasattr(parameter, "main_grad"):
                 parameter.main_grad = paddle.zeros(parameter.shape, "float32") if wanted else None
             elif wanted:
                 # Assigning to .grad would make a second copy.
-                parameter._copy_gradient_from(_zeros_like(parameter))
+                parameter._copy_gradient_from(zeros_like(parameter))
             else:
                 parameter.clear_gradient(False)
 
@@ -142,47 +165,10 @@ class OptimizerState:
                     setattr(core, name, saved[prefix + name])
 
 
-def _is_large_on_host(parameter: paddle.Tensor) -> bool:
-    return on_host(parameter) and parameter.size > SMALL
-
-
-def _zeros_like(parameter: paddle.Tensor) -> paddle.Tensor:
-    if _is_large_on_host(parameter):
-        return grow_to_zeros(paddle.zeros([1], parameter.dtype), parameter.shape)
-    return paddle.zeros(parameter.shape, parameter.dtype)
-
-
-def _add_unfilled(add: Callable[..., Any], name: str, param: paddle.Tensor, *args: Any, **options: Any) -> Any:
-    """Paddle's _add_accumulator, without its pass over memory that is about to be read into."""
-    if args or options.keys() - {"dtype"} or not _is_large_on_host(param):
-        return add(name, param, *args, **options)
-    tensor = add(name, param, shape=[1], **options)
-    return grow_to_zeros(tensor, param.shape) if tensor.size == 1 else tensor
+def _gradient(parameter: paddle.Tensor) -> Any:
+    return parameter.main_grad if hasattr(parameter, "main_grad") else parameter._grad_ivar()
 
 
 def _has_gradient(parameter: paddle.Tensor) -> bool:
-    gradient = parameter.main_grad if hasattr(parameter, "main_grad") else parameter._grad_ivar()
-    return gradient is not None and gradient.is_dense()
-
-
-def _masters(core: Any) -> dict[str, paddle.Tensor]:
-    return vars(core).get("_master_weights") or {}
-
-
-def _slots(core: Any, parameter: paddle.Tensor) -> Iterator[tuple[str, paddle.Tensor]]:
-    master = _masters(core).get(parameter.name)
-    if master is not None:
-        yield MASTER, master
-    for slot, tensors in core._accumulators.items():
-        # With a master weight, accumulators go by its name.
-        tensor = tensors.get(parameter.name, None if master is None else tensors.get(master.name))
-        if tensor is not None:
-            yield slot, tensor
-
-
-def _drop(core: Any, parameter: paddle.Tensor) -> None:
-    master = _masters(core).pop(parameter.name, parameter)
-    for tensors in core._accumulators.values():
-        tensors.pop(parameter.name, None)
-        tensors.pop(master.name, None)
-    vars(core).get("_already_create_accumulator", set()).discard(parameter.name)
+    gradient = _gradient(parameter)
+    return gradient is not None and gradient.is_dense() and gradient._is_initialized()

@@ -9,7 +9,7 @@ import paddle
 
 from paddle_resume.log import logger
 from paddle_resume.plan.pieces import Piece
-from paddle_resume.state.tensors import memory_of, whole, zeros_for
+from paddle_resume.state.tensors import memory_of, zeros_for
 
 
 class Transfer:
@@ -55,7 +55,7 @@ def copier() -> Copier | None:
         return None
     try:
         trial, tensor = Copier(), paddle.arange(1 << 16, dtype="float32")[1000:]
-        buffer = trial.allocate(whole("model", "trial", tensor))
+        buffer = trial.allocate(Piece("model", "trial", "F32", tuple(tensor.shape)))
         transfer = trial.start([(buffer, tensor)])
         transfer.hold_back_compute()
         transfer.wait()

@@ -1,14 +1,22 @@
 """How ranks talk: only from the main thread, and so that one's failure is everyone's."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import TypeVar
+import pickle
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
+import numpy as np
+import paddle
 import paddle.distributed as dist
+import xxhash
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 
 T = TypeVar("T")
+
+_LENGTH = struct.Struct("<Q")
+_SHORT = 504  # a value of up to this many bytes travels with its length
 
 
 def rank() -> int:
@@ -20,12 +28,45 @@ def world_size() -> int:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
+    """Every rank's value, on every rank. Paddle's all_gather_object takes two rounds and a copy for each rank."""
     if world_size() == 1:
         return [value]
-    values: list[T] = []
-    dist.all_gather_object(values, value)
-    return values
+    body = pickle.dumps(value)
+    heads = _all_gather(_LENGTH.pack(len(body)) + body[:_SHORT], _LENGTH.size + _SHORT)
+    lengths = [_LENGTH.unpack_from(head)[0] for head in heads]
+    bodies = [head[_LENGTH.size :] for head in heads] if max(lengths) <= _SHORT else _all_gather(body, max(lengths))
+    return [pickle.loads(sent) for sent in bodies]
+
+
+def _all_gather(message: bytes, size: int) -> list[memoryview]:
+    received = paddle.empty([world_size() * size], "uint8")
+    dist.stream.all_gather(received, paddle.to_tensor(np.frombuffer(message.ljust(size, b"\0"), np.uint8)))
+    return [row.data for row in received.numpy().reshape(-1, size)]
+
+
+def gather_distinct(blobs: Iterable[bytes]) -> list[list[bytes]]:
+    """Every rank's blobs, which must differ from each other, on every rank. One that many ranks have travels once."""
+    own: dict[bytes, bytes] = {}
+
+    def collect() -> list[bytes]:
+        own.update((xxhash.xxh3_128_digest(blob), blob) for blob in blobs)
+        return list(own)
+
+    digests = gathered(collect)
+    for earlier in digests[: rank()]:
+        for digest in earlier:
+            own.pop(digest, None)
+    known = {digest: blob for sent in gather(own) for digest, blob in sent.items()}
+    return [[known[digest] for digest in held] for held in digests]
+
+
+def gathered(compute: Callable[[], T]) -> list[T]:
+    """What `compute` returns on every rank. If it raises on any, raise on all. It must run no collective itself."""
+    try:
+        value = compute()
+    except Exception as error:
+        return _agreed(None, error)
+    return _agreed(value, None)
 
 
 @contextlib.contextmanager
@@ -36,10 +77,14 @@ def together() -> Iterator[None]:
         yield
     except Exception as raised:
         error = raised
-    reports = gather(None if error is None else _report(error))
+    _agreed(None, error)
+
+
+def _agreed(value: Any, error: Exception | None) -> list[Any]:
+    values, reports = zip(*gather((value, None if error is None else _report(error))), strict=True)
     failures = [(index, report) for index, report in enumerate(reports) if report]
     if not failures:
-        return
+        return list(values)
     # Damage lets the caller try another checkpoint, so any other failure takes precedence.
     index, (kind, message) = min(failures, key=lambda failure: failure[1][0] is DamagedCheckpointError)
     if error is not None and (index == rank() or _report(error) == (kind, message)):

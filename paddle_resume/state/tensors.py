@@ -12,8 +12,8 @@ import paddle
 from numpy.typing import NDArray
 
 from paddle_resume.errors import UnsupportedError
-from paddle_resume.plan.pieces import Piece, Section
-from paddle_resume.store.tensor_file import Bytes
+from paddle_resume.plan.pieces import Piece
+from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.values import RawTensor
 
 # Up to this many elements, a tensor is cheap enough to compare between ranks at every save.
@@ -48,11 +48,19 @@ class Live(NamedTuple):
     may_drift: bool
 
 
-def whole(section: Section, name: str, tensor: paddle.Tensor, *, slot: str = "", expert: int | None = None) -> Piece:
-    return Piece(section, name, _code(tensor, name), tuple(tensor.shape), slot=slot, expert=expert)
+def is_small(piece: Piece) -> bool:
+    return prod(piece.shape) <= SMALL
 
 
-def _code(tensor: paddle.Tensor, name: str) -> str:
+def elements(flat: paddle.Tensor, offset: int, piece: Piece) -> paddle.Tensor:
+    """A view of `piece` in a flat tensor that holds other things too, or padding."""
+    view = flat._slice(offset, offset + prod(piece.stored_shape))
+    view.get_tensor()._set_dims(list(piece.stored_shape))
+    view.stop_gradient = True
+    return view
+
+
+def code_of(tensor: paddle.Tensor, name: str) -> str:
     dtype = str(tensor.dtype).removeprefix("paddle.")
     if dtype not in _CODES:
         raise UnsupportedError(f"{name} has the type {dtype}, which safetensors files cannot hold.")
@@ -76,9 +84,13 @@ def memory_of(tensor: paddle.Tensor) -> Bytes:
     return np.frombuffer(memory, np.uint8)
 
 
+def is_large_on_host(tensor: paddle.Tensor) -> bool:
+    return on_host(tensor) and tensor.size > SMALL
+
+
 def writable_bytes(tensor: paddle.Tensor) -> Bytes | None:
     """The tensor's own memory, if it is large and a file can be read straight into it."""
-    return memory_of(tensor) if on_host(tensor) and tensor.size > SMALL and tensor.is_contiguous() else None
+    return memory_of(tensor) if is_large_on_host(tensor) and tensor.is_contiguous() else None
 
 
 def host_bytes(tensor: paddle.Tensor) -> Bytes:
@@ -99,9 +111,15 @@ def grow_to_zeros(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
     memory = mmap.mmap(-1, prod(shape) * tensor.element_size(), flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    array = _array(np.frombuffer(memory, np.uint8), _code(tensor, tensor.name), tuple(shape))
+    array = _array(np.frombuffer(memory, np.uint8), code_of(tensor, tensor.name), tuple(shape))
     tensor.get_tensor().set(array, paddle.CPUPlace(), zero_copy=True)
     return tensor
+
+
+def zeros_like(tensor: paddle.Tensor) -> paddle.Tensor:
+    if is_large_on_host(tensor):
+        return grow_to_zeros(paddle.zeros([1], tensor.dtype), tensor.shape)
+    return paddle.zeros(tensor.shape, tensor.dtype)
 
 
 def _array(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:
@@ -124,7 +142,7 @@ def assign(live: Live, data: Bytes) -> None:
 def as_raw(value: object) -> RawTensor | None:
     if not isinstance(value, paddle.Tensor):
         return None
-    return RawTensor(_code(value, "A tensor in a saved state"), tuple(value.shape), host_bytes(value).tobytes())
+    return RawTensor(code_of(value, "A tensor in a saved state"), tuple(value.shape), host_bytes(value).tobytes())
 
 
 def from_raw(raw: RawTensor) -> paddle.Tensor:

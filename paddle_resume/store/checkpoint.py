@@ -2,20 +2,23 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
 from paddle_resume.errors import DamagedCheckpointError
-from paddle_resume.plan.geometry import Transfer, Window, transfers
-from paddle_resume.plan.pieces import ITEM_SIZES, Key, Piece, Section, Shape
+from paddle_resume.plan.geometry import Transfer, transfers
+from paddle_resume.plan.pieces import ITEM_SIZES, Key, Piece, Section
 from paddle_resume.store import manifest, names
+from paddle_resume.store.arrays import Bytes, move
 from paddle_resume.store.manifest import File, Stored
-from paddle_resume.store.tensor_file import BlockReader, Bytes, describe
+from paddle_resume.store.tensor_file import BlockReader, describe
+
+_OPEN_READERS = 4
+_STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted
 
 
 class Checkpoint:
@@ -25,9 +28,12 @@ class Checkpoint:
         self.path = path
         self.manifest = manifest.read(path / names.MANIFEST)
         self._stored: dict[Key, list[Stored]] = defaultdict(list)
+        self._own_copies: dict[Piece, list[int]] = defaultdict(list)
         for stored in self.manifest.pieces:
             self._stored[stored.piece.key].append(stored)
-        self._threads = threading.local()  # each thread has a reader of its own
+            if stored.piece.rank is not None:
+                self._own_copies[replace(stored.piece, rank=None)].append(stored.piece.rank)
+        self._threads = threading.local()
 
     def check_sizes(self) -> None:
         """Find missing and truncated tensor files without reading any."""
@@ -65,39 +71,46 @@ class Checkpoint:
     def holds(self, key: Key) -> bool:
         return key in self._stored
 
+    def own_copies(self, piece: Piece) -> list[int]:
+        """The ranks that saved a copy of their own of just this piece."""
+        return self._own_copies.get(piece, [])
+
+    def _transfers(self, piece: Piece) -> Iterator[tuple[Stored, Transfer]]:
+        for stored in self._stored[piece.key]:
+            for transfer in transfers(stored.piece, piece):
+                yield stored, transfer
+
     def position(self, piece: Piece) -> tuple[str, int]:
-        """Where a tensor starts on disk. Reading in this order reads each block once."""
-        first = self._stored[piece.key][0]
-        return first.file, first.offset
+        """Where a piece starts on disk. Reading in this order reads few blocks twice."""
+        return next(((stored.file, stored.offset) for stored, _ in self._transfers(piece)), ("", 0))
 
     def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
         """Put `piece` together from the saved pieces of its tensor, however those were cut."""
         data = np.empty(piece.nbytes, np.uint8) if into is None else into
         filled = 0
-        for stored in self._stored[piece.key]:
-            for transfer in transfers(stored.piece, piece):
-                self._copy(stored, transfer, data)
-                filled += prod(transfer.shape)
+        for stored, transfer in self._transfers(piece):
+            self._copy(stored, transfer, data)
+            filled += prod(transfer.shape)
         if filled != prod(piece.stored_shape):
             raise DamagedCheckpointError(f"{self.path} holds only a part of {piece.key}.")
         return data
 
+    def _reader(self, name: str) -> BlockReader:
+        """Each thread keeps the last block of the last few files, since pieces may come from them in turn."""
+        readers: dict[str, BlockReader] = vars(self._threads).setdefault("readers", {})
+        reader = readers.pop(name, None)
+        readers[name] = reader or BlockReader(self.path / name, self.manifest.files[name], self.manifest.block_size)
+        if len(readers) > _OPEN_READERS:
+            del readers[next(iter(readers))]
+        return readers[name]
+
     def _copy(self, stored: Stored, transfer: Transfer, data: Bytes) -> None:
-        reader: BlockReader | None = getattr(self._threads, "reader", None)
-        if reader is None or reader.path != self.path / stored.file:
-            file = self.manifest.files[stored.file]
-            reader = self._threads.reader = BlockReader(self.path / stored.file, file, self.manifest.block_size)
+        reader, width = self._reader(stored.file), ITEM_SIZES[stored.piece.dtype]
         shape, source, target = transfer
-        width = ITEM_SIZES[stored.piece.dtype]
-        offset = stored.offset + source.start * width
-        data = data[target.start * width :]
         if source.extent(shape) == target.extent(shape) == prod(shape):
-            reader.read_into(offset, data[: prod(shape) * width])
-        else:
-            span = np.empty(source.extent(shape) * width, np.uint8)
-            reader.read_into(offset, span)
-            _view(data, shape, target, width)[...] = _view(span, shape, source, width)
-
-
-def _view(data: Bytes, shape: Shape, window: Window, width: int) -> NDArray[Any]:
-    return as_strided(data.view(f"u{width}"), shape, [stride * width for stride in window.strides])
+            reader.read_into(stored.offset + source.start * width, data[target.start * width :][: prod(shape) * width])
+            return
+        for step in transfer.in_rows(_STRIDED_BYTES // width):
+            rows = np.empty(step.source.extent(step.shape) * width, np.uint8)
+            reader.read_into(stored.offset + step.source.start * width, rows)
+            move(step._replace(source=step.source._replace(start=0)), rows, data, stored.piece.dtype)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from paddle_resume.plan.pieces import Section
+from paddle_resume.plan.pieces import TIED, Section
 from paddle_resume.store import names
 from paddle_resume.store.commit import fsync, write_durably
 from paddle_resume.store.manifest import File, Manifest, Stored
@@ -64,9 +64,10 @@ def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: st
     """Complete the manifest, and get the side files onto the disk."""
     files = {name: file for receipt in receipts for name, file in receipt.files.items()}
     pieces = tuple(stored for receipt in receipts for stored in receipt.pieces)
-    weights = [stored for stored in pieces if stored.piece.section == "model" and stored.piece.rank is None]
+    common = (stored for stored in pieces if stored.piece.rank is None and stored.piece.part != TIED)
+    weights = [stored for stored in common if stored.piece.section == "model"]
     # Without an index, from_pretrained fails. With one, it would quietly load a part of the model.
-    if index_name and all(stored.piece.is_whole and stored.piece.expert is None for stored in weights):
+    if index_name and all(stored.piece.is_whole and str(stored.piece.key) == stored.piece.name for stored in weights):
         index = {
             "metadata": {"total_size": sum(stored.piece.nbytes for stored in weights)},
             "weight_map": {stored.piece.name: stored.file for stored in weights},

@@ -12,13 +12,11 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from paddle_resume.errors import DamagedCheckpointError, SaveError
 from paddle_resume.plan.pieces import ITEM_SIZES, Piece
+from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.manifest import BLOCK_SIZE, File, Stored, checksum
-
-Bytes = NDArray[np.uint8]
 
 
 class Payload(NamedTuple):

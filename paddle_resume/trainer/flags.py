@@ -11,8 +11,8 @@ from typing import Any
 
 from paddlenlp.trainer.trainer_utils import IntervalStrategy
 
+from paddle_resume.errors import unsupported
 from paddle_resume.log import logger
-from paddle_resume.state.layout import unsupported
 
 _ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"
 _INERT = {
@@ -46,14 +46,10 @@ def wants_background(args: Any) -> bool:
 
 def refuse_unsupported(args: Any) -> None:
     """Before the host spends minutes on wrapping the model."""
-    stages = {stage.value for stage in args.sharding}
     used = {
         "auto parallel": args.enable_auto_parallel,
-        "tensor parallel": args.tensor_parallel_degree > 1,
-        "pipeline parallel": args.pipeline_parallel_degree > 1,
-        "sep or context parallel": max(args.sep_parallel_degree, args.context_parallel_degree) > 1,
-        "sharding stage 2": "stage2" in stages,
-        "sharding stage 3": "stage3" in stages,
+        '--sharding "offload"': any(option.value == "offload" for option in args.sharding),
+        "enable_fuse_optimizer_states": "enable_fuse_optimizer_states" in _words(args.sharding_parallel_config),
         "--flatten_param_grads": args.flatten_param_grads,
     }
     for name, is_used in used.items():

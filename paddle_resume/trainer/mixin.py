@@ -15,6 +15,7 @@ from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
+from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
 from paddle_resume.trainer import flags, host, resume
 from paddle_resume.trainer.host import HostTrainer
@@ -94,7 +95,8 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
             "--dataloader_drop_last is set. Use more data or a smaller batch."
         )
     io = ShardingIO(
-        trainer.model,
+        # The host wraps a pipelined adapter's base model, and not the adapter.
+        loop.model if model_chain(loop.model)[-1] is trainer.model else trainer.model,
         trainer.optimizer,
         lr_scheduler=trainer.lr_scheduler,
         scaler=trainer.scaler if trainer.do_grad_scaling else None,

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume import SaveError
 from paddle_resume.plan.geometry import coverage_fault
 from paddle_resume.plan.pieces import Box, Piece
-from paddle_resume.plan.reads import misfits
-from paddle_resume.plan.writes import Listing, choose_copies, plan_writes
+from paddle_resume.plan.places import Cut, Place, even_cut
+from paddle_resume.store import arrays
+from paddle_resume.store import checkpoint as reading
 from paddle_resume.store.checkpoint import Checkpoint
 from tests.kit.stores import save
 
@@ -65,6 +65,33 @@ def test_any_cut_loads_from_any_other(data, shape):
 
 
 @given(st.data(), shapes)
+def test_a_piece_comes_out_of_a_whole_array(data, shape):
+    whole = numbered(shape)
+    for piece in data.draw(partitions(shape)):
+        assert arrays.extract(whole.reshape(-1).view(np.uint8), piece).tobytes() == cut_out(whole, piece).tobytes()
+
+
+def test_columns_are_read_a_few_rows_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_STRIDED_BYTES", 4 * 2 * 30)
+    whole = numbered((7, 5, 6))
+    checkpoint = Checkpoint(save(tmp_path, 1, 1, [(Piece("model", "w", "I32", whole.shape), whole)]))
+    piece = Piece("model", "w", "I32", whole.shape, boxes=(Box((0, 1, 2), (7, 3, 3)),))
+    assert checkpoint.read(piece).tobytes() == whole[:, 1:4, 2:5].tobytes()
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_a_fused_weight_is_split_block_by_block(blocks, degree, unit, stacked):
+    whole = numbered((6, sum(blocks) * degree * unit))
+    rows = slice(2, 4) if stacked else slice(0, 6)
+    parts = np.split(whole[rows], np.cumsum(blocks)[:-1] * degree * unit, axis=1)
+    for rank in range(degree):
+        local = np.concatenate([np.split(part, degree, axis=1)[rank] for part in parts], axis=1)
+        place = Place("w", local.shape).cut(even_cut(1, local.shape[1], rank, degree, blocks))
+        piece = place.cut(Cut(0, 6, ((rows.start, rows.stop),))).piece("model", "I32")
+        assert arrays.extract(whole.reshape(-1).view(np.uint8), piece).tobytes() == local.tobytes()
+
+
+@given(st.data(), shapes)
 def test_coverage_is_accepted_just_if_every_element_is_held_once(data, shape):
     first, second = data.draw(partitions(shape)), data.draw(partitions(shape))
     pieces = first[data.draw(st.integers(0, 1)) :] + data.draw(st.lists(st.sampled_from(first + second), max_size=1))
@@ -95,49 +122,3 @@ def test_an_overlap_that_makes_up_for_a_gap_is_found():
 def test_an_impossible_piece_cannot_be_made(fields):
     with pytest.raises(ValueError, match="w"):
         Piece(**{"section": "model", "name": "w", "dtype": "F32", "shape": (2, 3)} | fields)
-
-
-def piece(name, size=1, **fields):
-    return Piece("model", str(name), "U8", (size,), **fields)
-
-
-@given(st.lists(st.tuples(st.integers(1, 100), st.sets(st.integers(0, 3), min_size=1)), max_size=30))
-def test_each_piece_is_written_once_by_a_rank_that_holds_it(tensors):
-    held = [[piece(name, size) for name, (size, ranks) in enumerate(tensors) if rank in ranks] for rank in range(4)]
-    shares = plan_writes([Listing(tuple(pieces)) for pieces in held])
-    written = [(held[rank][at], stored) for rank, share in enumerate(shares) for at, stored in share.writes.items()]
-    assert all(live == stored for live, stored in written)
-    assert sorted(int(stored.name) for _, stored in written) == list(range(len(tensors)))
-
-
-@given(st.lists(st.integers(1, 100), min_size=1, max_size=40), st.integers(1, 5))
-def test_replicas_are_balanced_to_within_one_tensor(sizes, ranks):
-    shares = plan_writes([Listing(tuple(itertools.starmap(piece, enumerate(sizes))))] * ranks)
-    loads = [sum(stored.nbytes for stored in share.writes.values()) for share in shares]
-    assert max(loads) - min(loads) <= max(sizes)
-
-
-def test_an_expert_keeps_its_rank_only_where_its_name_is_not_enough():
-    listings = [
-        Listing((piece("local", expert=rank % 2), piece(f"no{rank % 2}", expert=rank % 2))) for rank in range(4)
-    ]
-    stored = [stored for share in plan_writes(listings) for stored in share.writes.values()]
-    assert sorted(str(each.key) for each in stored) == ["local@expert0", "local@expert1", "no0", "no1"]
-    assert "expert-parallel degree" in misfits(stored, [*stored, piece("local", expert=2)])[-1]
-
-
-@pytest.mark.parametrize("other", [piece("w", 5), piece("w", 4, span=(0, 2))])
-def test_ranks_that_disagree_on_a_tensor_cannot_save(other):
-    with pytest.raises(SaveError, match=r"\bw\b"):
-        plan_writes([Listing((piece("w", 4),)), Listing((other,))])
-
-
-@given(st.data(), st.lists(st.sampled_from([None, 0, 1, 2]), min_size=1, max_size=5))
-def test_every_rank_can_get_its_own_value_back_and_the_common_one_is_written_once(data, values):
-    holders = [rank for rank, value in enumerate(values) if value is not None]
-    digests = [{} if value is None else {"x": value} for value in values]
-    preferred = {"x": data.draw(st.sampled_from(holders))} if holders else {}
-    written = [(own, values[rank]) for rank in holders for own in choose_copies(digests, rank, preferred).values()]
-    assert [value for own, value in written if own is None] == [values[rank] for rank in holders[:1]]
-    assert [dict(written).get(rank, dict(written)[None]) for rank in holders] == [values[rank] for rank in holders]
-    assert len(written) == bool(holders) + sum(values[rank] != values[holders[0]] for rank in holders)

@@ -120,7 +120,7 @@ def failures(folder):
         "mistyped": attempt(lambda: run(out, out / "checkpoint-60", **STAGE1)),
         "disagree": attempt(lambda: run(out, "auto" if rank else None, **STAGE1)),
         "unshared": attempt(lambda: run(folder / f"own-{rank}", **STAGE1)),
-        "stage 2": attempt(lambda: run(folder / "stage2", sharding="stage2")),
+        "offload": attempt(lambda: run(folder / "offload", sharding="stage2 offload")),
     }
     real = staging.deliver
 
@@ -286,7 +286,7 @@ def test_from_pretrained_opens_what_two_ranks_wrote_between_them(folder, two):
         ("mistyped", r"CheckpointNotFoundError: .*holds checkpoint-1, "),
         ("disagree", r"CheckpointError: The ranks disagree"),
         ("unshared", r"SaveError: .*must share one output_dir"),
-        ("stage 2", r"UnsupportedError: .*sharding stage 2"),
+        ("offload", r'UnsupportedError: .*--sharding "offload"'),
         (("full", False), r"SaveError: .*checkpoint-2 was not saved.*No space left"),
         (("full", True), r"SaveError: .*checkpoint-2 was not saved.*No space left"),
         ("silent", r"SaveError: .*rank 1 did not finish within 0.5 s.*--checkpoint_timeout"),

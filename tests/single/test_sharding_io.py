@@ -121,7 +121,7 @@ def test_a_bfloat16_model_opens_with_from_pretrained(tmp_path):
 
 def test_the_plan_and_the_buffers_are_reused(tmp_path, monkeypatch):
     plans, plan_writes = [], planner.plan_writes
-    monkeypatch.setattr(planner, "plan_writes", lambda listings: plans.append(1) or plan_writes(listings))
+    monkeypatch.setattr(planner, "plan_writes", lambda *args: plans.append(1) or plan_writes(*args))
     model = models.Smooth()
     io = ShardingIO(model)
     addresses = []

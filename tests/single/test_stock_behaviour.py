@@ -287,11 +287,11 @@ def test_the_hosts_saver_pool_is_never_started(tmp_path):
     assert set(multiprocessing.active_children()) <= before
 
 
-@pytest.mark.parametrize(("flag", "value"), [("enable_auto_parallel", True), ("tensor_parallel_degree", 2)])
+@pytest.mark.parametrize(("flag", "value"), [("enable_auto_parallel", True), ("flatten_param_grads", True)])
 def test_unsupported_layouts_are_refused_by_name(tmp_path, flag, value):
     trainer = build(tmp_path).trainer
     setattr(trainer.args, flag, value)
-    with pytest.raises(UnsupportedError, match=r"cannot checkpoint (auto|tensor) parallel"):
+    with pytest.raises(UnsupportedError, match=r"cannot checkpoint (auto parallel|--flatten_param_grads)"):
         trainer.train()
 
 

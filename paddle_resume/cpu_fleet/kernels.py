@@ -1,0 +1,58 @@
+"""Operators that have no kernel for the CPU, or none for half precision."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import _C_ops
+from paddle.distributed import collective
+from paddle.distributed.fleet.layers.mpu import mp_ops
+
+
+def patch() -> None:
+    operators = vars(_C_ops)
+    operators["adamw_"] = _through_master_weight(operators["adamw_"])
+    operators["squared_l2_norm"] = _in_float32(operators["squared_l2_norm"])
+    operators["c_identity"] = lambda tensor, *options: tensor.clone()
+    mp_ops._c_concat = collective._c_concat = _joined_columns
+
+
+class _JoinedColumns(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context: Any, columns: paddle.Tensor, group: Any) -> paddle.Tensor:
+        context.first, context.count = group.rank * columns.shape[-1], columns.shape[-1]
+        of_ranks: list[paddle.Tensor] = []
+        dist.all_gather(of_ranks, columns, group)
+        return paddle.concat(of_ranks, axis=-1)
+
+    @staticmethod
+    def backward(context: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        return gradient[..., context.first : context.first + context.count].contiguous()
+
+
+def _joined_columns(tensor: paddle.Tensor, group: Any = None) -> paddle.Tensor:
+    return _JoinedColumns.apply(tensor, group or dist.get_group())
+
+
+def _through_master_weight(adamw: Callable[..., Any]) -> Callable[..., Any]:
+    """The CPU's AdamW has no half-precision kernel: update the master weight, and round it."""
+    master_at, multi_precision_at = 6, -3  # among the arguments after the weight and its gradient
+
+    def update(weight: paddle.Tensor, gradient: paddle.Tensor, *args: Any) -> Any:
+        master = args[master_at]
+        if master is None:
+            return adamw(weight, gradient, *args)
+        plain = list(args)
+        plain[master_at], plain[multi_precision_at] = None, False
+        result = adamw(master, gradient.astype(master.dtype), *plain)
+        with paddle.no_grad():
+            weight.copy_(master.astype(weight.dtype), True)
+        return result
+
+    return update
+
+
+def _in_float32(norm: Callable[[paddle.Tensor], paddle.Tensor]) -> Callable[[paddle.Tensor], paddle.Tensor]:
+    """Nor has the norm that gradient clipping takes."""
+    return lambda tensor: norm(tensor.astype("float32") if tensor.element_size() < 4 else tensor)

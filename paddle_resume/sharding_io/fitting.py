@@ -1,0 +1,184 @@
+"""Matching a run's tensors with a checkpoint's, and refusing the load if they do not fit. No value changes here."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import paddle
+from msgspec.structs import replace
+
+from paddle_resume.errors import IncompatibleCheckpointError, listed
+from paddle_resume.log import logger
+from paddle_resume.plan import listings
+from paddle_resume.plan.pieces import ITEM_SIZES, TIED, Key, Piece
+from paddle_resume.plan.places import Place
+from paddle_resume.plan.reads import Misfit, SavedTensors, is_master
+from paddle_resume.sharding_io.planner import exchanged
+from paddle_resume.sharding_io.reading import Source
+from paddle_resume.state import ranks, topology
+from paddle_resume.state.optimizer import OptimizerState
+from paddle_resume.state.tensors import Live
+from paddle_resume.state.training import TrainingState
+from paddle_resume.store.arrays import converted
+from paddle_resume.store.checkpoint import Checkpoint
+
+_OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
+_LENIENT_ADVICE = "To go on without the tensors that do not match, pass --ignore_unmatched_tensors true (strict=False)."
+
+
+def needed_by_all(lives: Iterable[Live]) -> list[Piece]:
+    """Collective. The whole tensors of which any rank holds a piece."""
+    wholes = [live.piece.whole() for live in lives]
+    return listings.distinct_pieces(exchanged(listings.bundled(wholes, [False] * len(wholes))[0]))
+
+
+def _refusal(path: Path, what: str, lines: list[str], advice: str) -> IncompatibleCheckpointError:
+    return IncompatibleCheckpointError("\n  ".join([f"{path} does not fit this {what}:", *lines]) + f"\n{advice}")
+
+
+def judge(misfit: Misfit, path: Path, what: str, advice: str, *, strict: bool, forgivable: bool = True) -> None:
+    """Raise, or warn if the user accepts missing and surplus tensors."""
+    if not misfit:
+        return
+    forgivable = forgivable and not misfit.changed and not misfit.of_shards
+    if strict or not forgivable:
+        raise _refusal(path, what, misfit.lines(), f"{advice} {_LENIENT_ADVICE}" if forgivable else advice)
+    if ranks.rank() == 0:
+        start = f"{path} does not quite fit this {what}. What it lacks starts fresh, and its surplus is left out:"
+        logger.warning("\n  ".join([start, *misfit.lines()]))
+
+
+@dataclass
+class Fit:
+    common: list[Source] = field(default_factory=list)
+    own: list[Source] = field(default_factory=list)
+    missing: list[Key] = field(default_factory=list)  # weights that stay as they are
+    untrained: set[str] = field(default_factory=set)  # parameters that get no gradient, beside those saved as such
+
+
+class Fitting:
+    def __init__(self, state: TrainingState, checkpoint: Checkpoint, *, strict: bool) -> None:
+        self._state = state
+        self._checkpoint = checkpoint
+        self._strict = strict
+        self._saved = SavedTensors(checkpoint.pieces("model") + checkpoint.pieces("optimizer"))
+        self._ambiguous: set[str] = set()
+
+    def _place_of(self, name: str, tensor: paddle.Tensor) -> Place:
+        return self._state.places.of(name, tensor).as_saved(self._checkpoint.holds)
+
+    def _identified(self, piece: Piece) -> Piece:
+        return listings.identified(piece, self._ambiguous)
+
+    def fit(self, *, weights_only: bool) -> Fit:
+        """Collective. Gives the optimizer room for the saved state, unless the load is refused."""
+        with ranks.together():
+            self._state.model.find_base({piece.name for piece in self._checkpoint.pieces("model")})
+            lives = self._state.weights(self._place_of)
+            optimizer = None if weights_only else self._state.optimizer_state(self._place_of)
+        weights = needed_by_all(lives)
+        self._ambiguous = listings.ambiguous_experts(weights)
+        weights = [self._identified(piece) for piece in weights]
+        misfit = self._saved.misfit(weights, "model")
+        judge(misfit, self._checkpoint.path, "model", "Build the model that saved it.", strict=self._strict)
+        if optimizer:
+            lives += self._fit_optimizer(optimizer, weights)
+        with ranks.together():
+            if ranks.rank() == 0:
+                self._warn_of_untied(weights)
+
+        fit = Fit(missing=misfit.missing, untrained=self._untrained(optimizer) if optimizer else set())
+        for live in lives:
+            if (piece := self._saved.source(self._identified(live.piece))) is not None:
+                fit.common.append(Source(piece, live))
+                if (owner := self._owner_of_copy(piece)) is not None:
+                    fit.own.append(Source(replace(piece, rank=owner), live))
+        return fit
+
+    def _fit_optimizer(self, optimizer: OptimizerState, weights: list[Piece]) -> list[Live]:
+        saved, path = self._saved, self._checkpoint.path
+        with contextlib.ExitStack() as attempt:
+            with ranks.together():
+                self._check_kind(optimizer)
+                attempt.enter_context(
+                    optimizer.reshaped(
+                        lambda weight: saved.has_state(self._identified(weight)),
+                        lambda weight: saved.is_precise(self._identified(weight)),
+                    )
+                )
+                lives = optimizer.listing()
+            needed = [self._identified(piece) for piece in needed_by_all(lives)]
+            misfit = saved.misfit(weights + needed, "optimizer")
+            # One parameter more or less is a changed model. Other slots for the same parameter are another optimizer.
+            had = {key.name for key in saved.tensors if key.section == "optimizer" and not is_master(key)}
+            both = had & {piece.name for piece in needed}
+            whole_parameters = not any(key.name in both for key in misfit.missing + misfit.surplus)
+            judge(misfit, path, "optimizer", _OPTIMIZER_ADVICE, strict=self._strict, forgivable=whole_parameters)
+            with ranks.together():
+                self._check_shared_counters(lives)
+        return lives
+
+    def _check_kind(self, optimizer: OptimizerState) -> None:
+        checkpoint = self._checkpoint
+        if checkpoint.manifest.optimizer != optimizer.kind:
+            change = f"it is {optimizer.kind}, and the checkpoint's was {checkpoint.manifest.optimizer}"
+            if not checkpoint.pieces("optimizer"):
+                raise _refusal(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)
+            logger.warning(f"The optimizer has changed: {change}. Its state is taken over if the slots are the same.")
+
+    def _check_shared_counters(self, lives: Sequence[Live]) -> None:
+        """With tensor fusion, the parameters of one buffer have one step count."""
+        sharers = defaultdict(list)
+        for live in lives:
+            if piece := self._saved.source(self._identified(live.piece)):
+                sharers[id(live.tensor)].append(piece)
+        for first, *others in sharers.values():
+            value = self._checkpoint.read(first).tobytes() if others else b""
+            for other in others:
+                if self._checkpoint.read(other).tobytes() != value:
+                    line = f"{first.key} and {other.key} differ, and tensor fusion keeps one value for both"
+                    raise _refusal(self._checkpoint.path, "optimizer", [line], "Resume without tensor fusion.")
+
+    def _owner_of_copy(self, piece: Piece) -> int | None:
+        """The saved rank whose own copy this rank takes, if any. Otherwise it takes the common one."""
+        copies, was = self._checkpoint.own_copies(piece), self._checkpoint.manifest.layout
+        if was.seats == self._state.layout.seats:
+            return ranks.rank() if ranks.rank() in copies else None
+        seat = topology.tensor_seat()
+        if seat.rank and was.tensor_parallel == seat.degree and was.rank_order[-1:] == ("tensor",):
+            return min((rank for rank in copies if rank % seat.degree == seat.rank), default=None)
+        return None
+
+    def _untrained(self, optimizer: OptimizerState) -> set[str]:
+        """Where the saved list of parameters without a gradient does not speak of all, their state tells."""
+        weights = optimizer.weights()
+        untrained = {name for name, weight in weights.items() if not self._saved.source(self._identified(weight))}
+        if (
+            self._checkpoint.manifest.layout.pipeline_parallel > 1
+            and self._checkpoint.manifest.layout != self._state.layout
+        ):
+            trained = {name for name, weight in weights.items() if self._saved.has_state(self._identified(weight))}
+            untrained |= weights.keys() - trained if trained else set(optimizer.frozen())
+        return untrained
+
+    def _warn_of_untied(self, needed: list[Piece]) -> None:
+        """A model that initialises its weights after Fleet has tied them trains two different ones."""
+        wanted = {piece.key for piece in needed}
+        apart = []
+        for key, saved in self._saved.tensors.items():
+            if key.section == "model" and key.part == TIED and key not in wanted:
+                start = replace(saved.whole(), span=(0, min(saved.whole().nbytes // ITEM_SIZES[saved.dtype], 4096)))
+                copy, first = (self._floats(piece) for piece in (start, replace(start, part="")))
+                if np.abs(copy - first).max(initial=0) > 0.1 * np.abs(first).max(initial=0):
+                    apart.append(key.name)
+        if apart:
+            logger.warning(
+                f"The pipeline's stages held different values for the tied {listed(apart)}. This layout has one copy, "
+                "and takes the first stage's, so the loss may jump."
+            )
+
+    def _floats(self, piece: Piece) -> "np.ndarray[tuple[int], np.dtype[np.float64]]":
+        return converted(self._checkpoint.read(piece), piece.dtype, "F64").view(np.float64)

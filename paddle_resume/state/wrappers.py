@@ -1,0 +1,29 @@
+"""The layers that Fleet puts around a model and an optimizer."""
+
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.meta_parallel import MetaParallelBase
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+
+def model_chain(model: Any) -> list[Any]:
+    """The wrappers from the outside in, and last the model itself."""
+    if isinstance(model, paddle.DataParallel | MetaParallelBase | MixPrecisionLayer):
+        return [model, *model_chain(model._layers)]
+    if isinstance(model, GroupShardedStage2 | GroupShardedStage3):
+        return [model, *model_chain(model._layer)]
+    return [model]
+
+
+def optimizer_chain(optimizer: Any) -> list[Any]:
+    """The wrappers from the outside in, and last the optimizer itself."""
+    # Wrappers forward unknown attributes, so only their own tell what they wrap. Stage 3 wraps one in itself.
+    inner = vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim", optimizer)
+    return [optimizer] if inner is optimizer else [optimizer, *optimizer_chain(inner)]
+
+
+def flat_parameters(groups: list[Any]) -> list[paddle.Tensor]:
+    return [p for group in groups for p in (group["params"] if isinstance(group, dict) else [group])]

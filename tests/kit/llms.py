@@ -1,0 +1,65 @@
+"""Tiny PaddleNLP models, built for whatever layout Fleet has been set up with."""
+
+import paddle
+from paddle.distributed import fleet
+from paddlenlp import transformers
+from paddlenlp.peft import LoRAConfig, LoRAModel
+
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 20,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 16,
+    "seq_length": 8,
+    "tensor_parallel_output": False,
+    "initializer_range": 0.2,
+}
+FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+
+
+def groups():
+    return getattr(fleet.fleet, "_hcg", None)
+
+
+def _build(family, *, virtual=1, **changes):
+    config = getattr(transformers, f"{family}Config")(**SIZES | changes)
+    pipelined = False
+    if groups():
+        config.tensor_parallel_degree = groups().get_model_parallel_world_size()
+        config.tensor_parallel_rank = groups().get_model_parallel_rank()
+        pipelined = groups().get_pipe_parallel_world_size() > 1
+    if config.tensor_parallel_degree > 1:
+        tracker = fleet.meta_parallel.get_rng_state_tracker()
+        tracker.add("model_parallel_rng", int(paddle.randint(1000, 10**6, [])) + config.tensor_parallel_rank)
+    config.virtual_pp_degree = virtual if pipelined else 1
+    model = getattr(transformers, f"{family}ForCausalLM{'Pipe' * pipelined}")(config)
+    if pipelined:
+        # These models draw their weights after Fleet has made the tied ones equal.
+        model._synchronize_shared_weights()
+    return model
+
+
+def llama(**changes):
+    return _build("Llama", **{"num_key_value_heads": 2} | changes)
+
+
+def qwen2(**changes):
+    return _build("Qwen2", **{"num_key_value_heads": 2, "pad_token_id": 0} | changes)
+
+
+def gpt(dropout=0.0, **changes):
+    return _build(
+        "GPT", hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, ignore_index=-100, **changes
+    )
+
+
+def lora(base_folder):
+    """An adapter on every kind of parallel layer, over a base that a folder gives on any layout."""
+    from paddle_resume import ShardingIO
+
+    base = llama(**FUSED)
+    ShardingIO(base).load(base_folder, weights_only=True)
+    targets = [".*qkv_proj.*", ".*gate_up_fused_proj.*", ".*down_proj.*"]
+    return LoRAModel(base, LoRAConfig(target_modules=targets, r=2, lora_dropout=0.0, dtype="float32"))
