@@ -1,15 +1,15 @@
-"""The layouts under test, and a way to put their tensors together that owes nothing to our pieces."""
+"""The layouts under test, and runs on them that can be compared with each other."""
 
 import functools
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 import paddle.distributed as dist
+import pytest
 from paddle.distributed.sharding import group_sharded_parallel
-from paddlenlp.transformers.conversion_utils import ConversionMixin
+from paddlenlp import trainer as stock
 
-from tests.kit import llms
+from tests.kit import data, runs, wholes
 from tests.kit.forks import job
 
 GLOBAL_BATCH = 12
@@ -25,10 +25,9 @@ class Layout(NamedTuple):
         """The flags, with a global batch that is the same everywhere."""
         sharing = [value for name, value in self.flags.items() if name in _SHARE_SAMPLES]
         data_ranks = self.ranks // int(np.prod(sharing))
-        pipelined = "pipeline_parallel_degree" in self.flags
-        size = 3 if pipelined else 2 if GLOBAL_BATCH // data_ranks % 2 == 0 and data_ranks > 1 else 12 // data_ranks
-        batch = {"per_device_train_batch_size": size, "gradient_accumulation_steps": GLOBAL_BATCH // data_ranks // size}
-        return batch | self.flags
+        accumulation = self.flags.get("pipeline_parallel_degree", 2 if data_ranks == 2 else 1)
+        size = GLOBAL_BATCH // data_ranks // accumulation
+        return {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation} | self.flags
 
 
 _SHARE_SAMPLES = (
@@ -81,102 +80,59 @@ LAYOUTS = {
 
 
 def on_layout(layout, work):
-    """What `work()` returns on each rank."""
-    ended = job(layout.ranks, work)
+    """`work(layout)` returns a dict. This is one too, with a list of the ranks' values for each key."""
+    ended = job(layout.ranks, functools.partial(work, layout))
     assert all(rank.status == 0 for rank in ended), (layout, [rank for rank in ended if rank.status])
-    return [rank.result for rank in ended]
+    return {key: [rank.result[key] for rank in ended] for key in ended[0].result}
 
 
-def _optimizer_tensors(optimizer):
-    """From Paddle's own state_dict: (the generated name of the parameter, the slot, the array)."""
-    state = optimizer.state_dict()
-    for owner, tensor in state.get("master_weights", {}).items():
-        yield owner.removeprefix("slice@"), "master", tensor.numpy()
-    for key, tensor in state.items():
-        for slot in ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"):
-            if f"_{slot}_" in key:
-                yield (
-                    key.removeprefix("slice@").partition(f"_{slot}_")[0].partition("_fp32_master")[0],
-                    slot,
-                    tensor.numpy(),
-                )
+# Nothing that layouts do differently: stage 3 decays no sliced weight, and a pipeline's norm counts a tied one twice.
+# The large epsilon keeps Adam from amplifying rounding.
+SMOOTH = {"weight_decay": 0.0, "max_grad_norm": 0.0, "adam_epsilon": 1e-3, "learning_rate": 1e-3, "warmup_steps": 1}
+SAVED_AT = 2
 
 
-def local_state(trainer):
-    """One rank's weights and optimizer state, for `put_together`."""
-    model = getattr(trainer.model, "model", None) if hasattr(trainer.model, "lora_config") else trainer.model
-    tensors = model.state_dict()
-    if hasattr(trainer.model, "lora_config"):
-        tensors = {name: tensor for name, tensor in tensors.items() if "lora" in name}
-    names = {tensor.name: name for name, tensor in reversed(tensors.items())}
-    arrays = {}
-    for name in names.values():
-        tensor = tensors[name]
-        if not hasattr(tensor, "fw_storage"):
-            arrays[name, ""] = tensor.numpy()
-        elif tensor.fw_storage is not None:
-            arrays[name, ""] = tensor.fw_storage.numpy()
-    fused = {
-        buffer.name: buffer for buffers in getattr(trainer.optimizer, "_rank2fused", {}).values() for buffer in buffers
+def train(out, layout, source=None, **options):
+    """Four steps, or the last two from a checkpoint of `source`. The result has this rank's state at each stage."""
+
+    class Keep(stock.TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            result.states = {"start": wholes.local_state(result.trainer)}
+
+        def on_save(self, args, state, control, **kwargs):
+            result.states[state.global_step] = wholes.local_state(result.trainer)
+
+    defaults = SMOOTH | {
+        "data": functools.partial(data.Tokens, 60),
+        "max_steps": 4,
+        "save_steps": 2,
+        "logging_steps": 3,
     }
-    for owner, slot, array in _optimizer_tensors(trainer.optimizer):
-        if owner not in fused:
-            arrays[names[owner], slot] = array
-            continue
-        for name in names.values():
-            start = (tensors[name].data_ptr() - fused[owner].data_ptr()) // fused[owner].element_size()
-            if 0 <= start < fused[owner].size:
-                arrays[name, slot] = array if "pow" in slot else array[start : start + tensors[name].size]
-    groups = llms.groups()
-    seat = (groups.get_model_parallel_rank(), groups.get_sharding_parallel_rank()) if groups else (0, 0)
-    merges = {}
-    if groups and groups.get_model_parallel_world_size() > 1:
-        merges = {
-            name: _merge_options(model, name, tensors[name]) for name in names.values() if tensors[name].is_distributed
-        }
-    return seat, arrays, {name: tensors[name].shape for name in names.values()}, merges
+    options = defaults | layout.options() | options
+    result = runs.build(out, callbacks=[Keep, *options.pop("callbacks", ())], init_seed=5 if source else 0, **options)
+    result.train_loss = result.trainer.train(source and source / f"checkpoint-{SAVED_AT}").training_loss
+    return result
 
 
-def _merge_options(model, name, tensor):
-    """The axis and the number of fused blocks, from PaddleNLP's table for the weight or for the adapter's base."""
-    actions = model._get_tensor_parallel_mappings(model.config, is_split=False) if hasattr(model, "config") else {}
-    base = name.replace("lora_B", "weight")
-    keys = ConversionMixin._resolve_prefix_keys(actions.keys(), [base], ignore_error=True)
-    options = actions[next(iter(keys))].keywords if keys else {}
-    return tensor.split_axis, 2 if options.get("is_naive_2fuse") else 1
+def whole(results, stage):
+    return wholes.put_together([result.states[stage] for result in results])
 
 
-def put_together(states, aliases=None):
-    """Whole tensors by name. Flat slices are joined in the order of the ranks, and replicas must be equal."""
-    slices, shapes, merges = defaultdict(dict), {}, {}
-    for (tensor_rank, sharding_rank), arrays, local_shapes, local_merges in states:
-        for (name, slot), array in arrays.items():
-            held = slices[name, slot].setdefault(tensor_rank, {}).setdefault(sharding_rank, array)
-            assert held.tobytes() == array.tobytes(), f"replicas of {name} {slot} differ"
-        shapes |= local_shapes
-        merges |= local_merges
-    whole = {}
-    for (name, slot), of_tensor_ranks in slices.items():
-        shape = [1] if "pow" in slot else shapes[name]
-        parts = [_unsharded(of_tensor_ranks[rank], shape) for rank in sorted(of_tensor_ranks)]
-        if name in merges and "pow" not in slot:
-            axis, blocks = merges[name]
-            joined = np.concatenate(
-                [np.split(part, blocks, axis)[block] for block in range(blocks) for part in parts], axis
-            )
-        else:
-            joined = _the_one(parts)
-        whole[f"{name}/{slot}".rstrip("/")] = joined
-    return whole
+def assert_exact(resumed, unbroken):
+    """Each is a list with the result of every rank."""
+    for ours, theirs in zip(resumed, unbroken, strict=True):
+        runs.assert_exact(ours, theirs, SAVED_AT)
+        runs.assert_same_tensors(ours.states[4][1], theirs.states[4][1])
 
 
-def _unsharded(arrays, shape):
-    arrays = [arrays[rank] for rank in sorted(arrays)]
-    if all(list(array.shape) == list(shape) for array in arrays) and len({array.tobytes() for array in arrays}) == 1:
-        return arrays[0]
-    return np.concatenate([array.reshape(-1) for array in arrays])[: int(np.prod(shape))].reshape(shape)
-
-
-def _the_one(replicas):
-    assert len({replica.tobytes() for replica in replicas}) == 1
-    return replicas[0]
+def assert_moved(resumed, unbroken):
+    """What was loaded is what was saved, and training on differs only by rounding."""
+    runs.assert_same_tensors(whole(resumed, "start"), whole(unbroken, SAVED_AT))
+    runs.assert_close_tensors(whole(resumed, 4), whole(unbroken, 4))
+    samples = [
+        {(step, index) for rank in run for step, batch in rank.batches for index in batch}
+        for run in (resumed, unbroken)
+    ]
+    assert samples[0] == {(step, index) for step, index in samples[1] if step >= SAVED_AT}
+    mean_losses = [np.mean([rank.train_loss for rank in run]) for run in (resumed, unbroken)]
+    assert mean_losses[0] == pytest.approx(mean_losses[1], rel=1e-6)

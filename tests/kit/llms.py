@@ -25,6 +25,8 @@ def groups():
 
 def _build(family, *, virtual=1, **changes):
     config = getattr(transformers, f"{family}Config")(**SIZES | changes)
+    for name in FUSED.keys() & changes.keys():  # the constructor drops these
+        setattr(config, name, changes[name])
     pipelined = False
     if groups():
         config.tensor_parallel_degree = groups().get_model_parallel_world_size()

@@ -42,6 +42,7 @@ class Result:
     first_step: int = 0
     train_loss: float = 0.0
     trainer: object = None
+    states: dict = field(default_factory=dict)  # kept by `layouts.train`
 
     def __getstate__(self):
         return vars(self) | {"trainer": None}
