@@ -19,6 +19,7 @@ class Batching:
     rank: int = 0
     accumulation: int = 1
     drop_last: bool = False
+    full_only: bool = False  # a pipeline cannot take a short batch
 
     @property
     def width(self) -> int:
@@ -71,10 +72,6 @@ class Source(ABC):
     def check(self, cursor: Cursor) -> None:
         """Raise unless an epoch can be finished from `cursor`."""
         cursor.require(self.kind)
-
-    def remaining(self, cursor: Cursor) -> int | None:
-        """The number of batches left, if that is known without reading."""
-        return None
 
     def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> None:  # noqa: B027
         """Bring objects that remember earlier epochs to where those left them."""

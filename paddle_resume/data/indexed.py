@@ -63,9 +63,6 @@ class IndexedSource(Source):
             order = samplers.known_order(self._loader.batch_sampler)
             cursor.require(order.kind if order else self.kind)
 
-    def remaining(self, cursor: Cursor) -> int | None:
-        return described(cursor.order).count(cursor.samples, self._batching) if cursor.kind in ORDERS else None
-
     def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> None:
         if not self._is_known():
             self._unknown.catch_up(cursor, epoch_over=epoch_over)

@@ -94,12 +94,16 @@ class Stream:
             changed: Position = {"read": read + len(batch)}
             if not read:
                 changed["first"] = _hash(batch[0])
-                changed["head"] = _encoded(batch) if self.is_stateful and self.fills_last else None
+            if not head and self.is_stateful and self.fills_last:
+                changed["head"] = _encoded(batch)
             # Once a stream has run out, its state may stand for either this epoch's end or the next one's start.
             if is_full and self.is_stateful:
                 generators = values.encode(private.state.plain(), "a generator's state")
                 changed |= {"state": self.dataset.state(), "rng": generators, "at": read + width}
-            head, read = head or list(batch), changed["read"]
+            # After a change to a wider batch, the head grows to what the next replay will find.
+            if not (head and self.is_stateful):
+                head += batch[: width - len(head)]
+            read = changed["read"]
             if self.fills_last:
                 batch += islice(cycle(head), width - len(batch))
             rank = self.batching.rank

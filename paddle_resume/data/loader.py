@@ -1,16 +1,17 @@
 """A loader that knows its place, built on whatever loader the script made."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import paddle
 from paddlenlp.trainer.trainer_utils import IterableDatasetShard, has_length
 
-from paddle_resume.data import samplers
+from paddle_resume.data import samplers, tail
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
 from paddle_resume.data.indexed import IndexedSource
+from paddle_resume.data.orders import ORDERS, described
 from paddle_resume.data.replay import Replay
 from paddle_resume.data.streams import StreamSource
 from paddle_resume.errors import IncompatibleCheckpointError
@@ -28,18 +29,33 @@ def _source(loader: Any, batching: Batching, seed: int) -> Source:
     return Replay(loader, batching, partial(samplers.set_epoch, loader), of_indices=False)
 
 
+@dataclass(frozen=True)
+class Sizes:
+    batching: Batching
+    dataset_length: int | None
+    batches_per_epoch: int | None
+
+
+def look_into(loader: Any, flags: Batching, seed: int) -> tuple[Source, Sizes]:
+    batching = samplers.batching_of(getattr(loader, "batch_sampler", None), flags)
+    batches = len(loader) if has_length(loader) else None
+    # The host accumulates over no more than an epoch.
+    batching = replace(batching, accumulation=min(batching.accumulation, batches or batching.accumulation))
+    dataset: Any = getattr(loader, "dataset", None)
+    dataset = dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
+    return _source(loader, batching, seed), Sizes(batching, len(dataset) if has_length(dataset) else None, batches)
+
+
 class ResumableLoader:
-    def __init__(self, loader: Any, flags: Batching, seed: int) -> None:
-        self.original = loader
-        self.batching = samplers.batching_of(getattr(loader, "batch_sampler", None), flags)
+    def __init__(self, original: Any, source: Source, sizes: Sizes) -> None:
+        self.original = original
+        self.batching = sizes.batching
+        self.dataset_length = sizes.dataset_length
+        self.batches_per_epoch = sizes.batches_per_epoch
         self.cursor = Cursor()
-        self._source = _source(loader, self.batching, seed)
+        self._source = source
         self._epoch = 0
         self._open: tuple[Batches, tuple[Any, Cursor]] | None = None  # an epoch that `reopen` has entered
-        dataset = getattr(loader, "dataset", None)
-        dataset = dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
-        self.dataset_length = len(dataset) if has_length(dataset) else None  # type: ignore[arg-type]
-        self.batches_per_epoch = len(loader) if has_length(loader) else None
 
     def check(self, cursor: Cursor, dataset_length: int | None, *, epoch_over: bool) -> None:
         """Raise unless this data can go on from a saved cursor."""
@@ -53,11 +69,24 @@ class ResumableLoader:
             self._source.check(cursor)
 
     def recounted(self, cursor: Cursor) -> Cursor:
-        """`cursor` with the number of this run's batches that its samples make."""
-        remaining = self._source.remaining(cursor)
-        if remaining is None or self.batches_per_epoch is None:
+        """`cursor` with the number of this run's batches that its samples make.
+
+        A known order is counted back from its end, so a filled last step can make the number negative.
+        """
+        if cursor.kind not in ORDERS or self.batches_per_epoch is None:
             return replace(cursor, batches=cursor.samples // self.batching.width)
-        return replace(cursor, batches=max(self.batches_per_epoch - remaining, 0))
+        left = described(cursor.order).count(cursor.samples, self.batching)
+        return replace(cursor, batches=self.batches_per_epoch - left)
+
+    def steps_left(self, cursor: Cursor, batching: Batching) -> int:
+        """The optimizer steps in the rest of the epoch. For data with a length."""
+        if cursor.kind in ORDERS:
+            return described(cursor.order).count(cursor.samples, batching) // batching.accumulation
+        if cursor.exhausted or (self.dataset_length and cursor.samples == self.dataset_length):
+            return 0
+        left = max((self.batches_per_epoch or 0) - cursor.samples // batching.width, 0)
+        steps, rest = divmod(left, batching.accumulation)
+        return steps + bool(rest and tail.fills(cursor, batching))
 
     def catch_up(self, *, epoch_over: bool) -> None:
         """After the cursor was set to a saved one. This may draw from the global generators."""
@@ -70,6 +99,8 @@ class ResumableLoader:
     def reopen(self) -> bool:
         """Enter the cursor's epoch, so that iteration goes on from there. False if nothing is left of it."""
         batches = self._source.batches(self.cursor)
+        if tail.fills(self.cursor, self.batching):
+            batches = tail.filled(batches, self.cursor, self.batching)
         first = next(batches, None)
         if first is None:
             self.cursor = replace(self.cursor, exhausted=True)

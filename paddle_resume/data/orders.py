@@ -1,7 +1,7 @@
 """Orders of an epoch that can be entered at any position. Pure arithmetic."""
 
 import struct
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -20,6 +20,8 @@ class Order:
 
     kind: ClassVar[str]
     size: int
+    # The last global batch is filled from the epoch's start, or dropped, whatever the sampler would do.
+    whole_steps: bool = field(default=False, kw_only=True)
 
     def index(self, position: int) -> int:
         """The sample at a position. Positions past the end wrap around."""
@@ -27,13 +29,32 @@ class Order:
 
     def count(self, start: int, batching: Batching) -> int:
         """How many batches each rank gets from `start` on."""
-        whole, rest = divmod(max(self.size - start, 0), batching.width)
-        return whole + bool(rest and not batching.drop_last)
+        unit = batching.accumulation if self.whole_steps else 1
+        whole, rest = divmod(max(self.size - start, 0), batching.width * unit)
+        return (whole + bool(rest and not batching.drop_last)) * unit
 
     def positions(self, start: int, batching: Batching) -> range:
         """This rank's positions in the batch that begins at `start`."""
+        if start + batching.width > self.size and not self.whole_steps:
+            return self._short_batch(start, batching)
         first = start + batching.rank * batching.batch_size
         return range(first, first + batching.batch_size)
+
+    def _short_batch(self, start: int, batching: Batching) -> range:
+        each = -(-(self.size - start) // batching.world_size)
+        return range(start + batching.rank * each, start + (batching.rank + 1) * each)
+
+    def refitted(self, start: int, batching: Batching) -> "Order":
+        """The order in which to finish the epoch from `start` with another global batch."""
+        own = replace(self, whole_steps=False)
+        batches = own.count(start, batching)
+        if batches % batching.accumulation:
+            return replace(self, whole_steps=True)
+        last = start + (batches - 1) * batching.width
+        is_short = batches > 0 and last + batching.width > self.size
+        # PaddleNLP's sampler would give each rank all of a short batch, which may not even fit into memory.
+        is_shared = len(own.positions(last, batching)) * batching.world_size >= self.size - last + batching.world_size
+        return replace(self, whole_steps=is_short and (is_shared or batching.full_only))
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
@@ -46,6 +67,7 @@ class DefaultOrder(Order):
     kind = "default"
     seed: int
     epoch: int
+    whole_steps: bool = field(default=True, kw_only=True)
 
     @cached_property
     def _key(self) -> int:
@@ -65,9 +87,8 @@ class DefaultOrder(Order):
             if value < self.size:
                 return value
 
-    def count(self, start: int, batching: Batching) -> int:
-        steps, rest = divmod(max(self.size - start, 0), batching.global_batch)
-        return (steps + bool(rest and not batching.drop_last)) * batching.accumulation
+    def refitted(self, start: int, batching: Batching) -> Order:
+        return self
 
 
 @dataclass(frozen=True)
@@ -88,10 +109,6 @@ class PaddleOrder(Order):
     def index(self, position: int) -> int:
         return int(self._indices[position % self.size])
 
-    def positions(self, start: int, batching: Batching) -> range:
-        each = min(-(-(self.size - start) // batching.world_size), batching.batch_size)
-        return range(start + batching.rank * each, start + (batching.rank + 1) * each)
-
 
 @dataclass(frozen=True)
 class PretrainingOrder(Order):
@@ -101,11 +118,11 @@ class PretrainingOrder(Order):
     first: int
 
     def index(self, position: int) -> int:
-        return self.first + position
+        return self.first + position % self.size
 
-    def positions(self, start: int, batching: Batching) -> range:
-        # That sampler gives every rank all of a short last batch.
-        return range(start, self.size) if start + batching.width > self.size else super().positions(start, batching)
+    def _short_batch(self, start: int, batching: Batching) -> range:
+        # That sampler gives every rank all of it.
+        return range(start, self.size)
 
 
 ORDERS = {order.kind: order for order in (DefaultOrder, PaddleOrder, PretrainingOrder)}

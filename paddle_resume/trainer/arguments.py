@@ -1,10 +1,12 @@
 """The flags that paddle_resume adds."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from paddlenlp import trainer
 
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
+from paddle_resume.trainer import global_batch
 
 
 @dataclass
@@ -15,6 +17,20 @@ class ResumeArguments:
         default=DEFAULT_TIMEOUT,
         metadata={"help": "Seconds that a save may take, up to its commit, before every rank raises an error."},
     )
+    global_batch_size: int = field(
+        default=global_batch.NOT_SET,
+        metadata={"help": "Samples in one optimizer step. Sets --gradient_accumulation_steps for the ranks at hand."},
+    )
+    ignore_unmatched_tensors: bool = field(
+        default=False,
+        metadata={"help": "Resume although the model has tensors that the checkpoint lacks, or the other way round."},
+    )
+
+    def __post_init__(self) -> None:
+        # First, because the host hands the accumulation to Fleet.
+        global_batch.set_accumulation(self)
+        if rest := getattr(super(), "__post_init__", None):
+            rest()
 
 
 @dataclass
@@ -23,3 +39,9 @@ class TrainingArguments(ResumeArguments, trainer.TrainingArguments):
 
     # The stock text form hides tokens, and a generated one would not.
     __repr__ = trainer.TrainingArguments.__repr__
+
+
+def check_global_batch(args: Any) -> None:
+    """On other arguments, a field of that name is the script's own business."""
+    if isinstance(args, ResumeArguments):
+        global_batch.check(args)

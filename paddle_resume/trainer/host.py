@@ -13,6 +13,7 @@ from paddlenlp.trainer import Trainer as HostTrainer
 from paddlenlp.trainer import trainer as host_module
 from paddlenlp.trainer.integrations import TensorBoardCallback, VisualDLCallback, WandbCallback
 
+from paddle_resume.data.cursor import Batching
 from paddle_resume.trainer import flags
 
 __all__ = ["HostTrainer"]
@@ -90,10 +91,15 @@ def without_saver_pool() -> contextlib.AbstractContextManager[None]:
     return wrapped(host_module, "AsyncSaver", lambda original: None)
 
 
-def has_own_schedule(trainer: Any) -> bool:
-    """Whether the host made the scheduler, and so laid it out over the steps that it counted."""
-    formula = getattr(trainer.lr_scheduler, "lr_lambda", None)
-    return getattr(formula, "__module__", "").startswith("paddlenlp.trainer.")
+def batching(args: Any) -> Batching:
+    return Batching(
+        batch_size=args.per_device_train_batch_size,
+        world_size=args.dataset_world_size,
+        rank=args.dataset_rank,
+        accumulation=args.gradient_accumulation_steps,
+        drop_last=bool(args.dataloader_drop_last),
+        full_only=args.pipeline_parallel_degree > 1,
+    )
 
 
 def after_load(trainer: Any) -> None:

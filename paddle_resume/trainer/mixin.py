@@ -8,8 +8,7 @@ from typing import Any
 
 from paddlenlp.trainer.trainer_utils import has_length
 
-from paddle_resume.data.cursor import Batching
-from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.data.loader import ResumableLoader, look_into
 from paddle_resume.data.samplers import DefaultSampler
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
@@ -17,7 +16,7 @@ from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import flags, host, resume
+from paddle_resume.trainer import arguments, flags, host, resume, schedule
 from paddle_resume.trainer.host import HostTrainer
 from paddle_resume.trainer.steering import Steering
 
@@ -28,6 +27,7 @@ class _Hooks(HostTrainer):
     """The methods that scripts override. This class goes just above the host's, where every super() arrives."""
 
     _steering: Steering | None = None
+    _host_scheduler: tuple[Any, int] | None = None  # the last that the host made, and for how many steps
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with host.without_saver_pool():
@@ -36,7 +36,14 @@ class _Hooks(HostTrainer):
     def _get_train_sampler(self) -> DefaultSampler | None:
         if self.train_dataset is None or not has_length(self.train_dataset):
             return None
-        return DefaultSampler(self.train_dataset, _batching(self.args), self.args.seed)
+        return DefaultSampler(self.train_dataset, host.batching(self.args), self.args.seed)
+
+    def create_scheduler(self, num_training_steps: int) -> Any:
+        is_given = self.lr_scheduler is not None
+        scheduler = super().create_scheduler(num_training_steps)
+        if not is_given:
+            self._host_scheduler = scheduler, num_training_steps
+        return scheduler
 
     def _save_checkpoint(self, model: Any, metrics: dict[str, Any] | None = None) -> None:
         if self._steering is None:
@@ -74,6 +81,7 @@ class ResumeMixin:
         if resume_from_checkpoint is _FOLLOW_THE_FLAG:
             resume_from_checkpoint = self.args.resume_from_checkpoint
         flags.refuse_unsupported(self.args)
+        arguments.check_global_batch(self.args)
         flags.warn_inert(self.args)
         _warn_bypassed(self)
         with claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext():
@@ -102,22 +110,14 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
         scaler=trainer.scaler if trainer.do_grad_scaling else None,
         timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
     )
-    loader = ResumableLoader(loop.train_dataloader, _batching(trainer.args), trainer.args.seed)
+    source, sizes = look_into(loop.train_dataloader, host.batching(trainer.args), trainer.args.seed)
+    loader = ResumableLoader(loop.train_dataloader, source, sizes)
+    schedule.reset(trainer.lr_scheduler)
     resumed = resume.load(trainer, io, located, loader, loop)
     if flags.saves(trainer.args):
         io.prepare(trainer.args.output_dir)
     trainer._steering = Steering(trainer, loop, io, loader, resumed)
     return trainer._steering.run(host_loop)
-
-
-def _batching(args: Any) -> Batching:
-    return Batching(
-        batch_size=args.per_device_train_batch_size,
-        world_size=args.dataset_world_size,
-        rank=args.dataset_rank,
-        accumulation=args.gradient_accumulation_steps,
-        drop_last=bool(args.dataloader_drop_last),
-    )
 
 
 def _warn_bypassed(trainer: Any) -> None:

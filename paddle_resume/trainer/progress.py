@@ -24,6 +24,20 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """How the scheduler's steps lie on the run's first schedule, since the number of steps last changed."""
+
+    steps_per_epoch: int  # of that schedule
+    position: float  # in that schedule, at the change
+    count: int  # the scheduler's own then; it lags behind the global step after an overflow
+    step: int  # the global step then
+
+    def position_at(self, count: int, epochs: float, max_steps: int) -> float:
+        left = max(int(self.steps_per_epoch * epochs) - self.position, 0)
+        return self.position + (count - self.count) * left / max(max_steps - self.step, 1)
+
+
+@dataclass(frozen=True)
 class Progress:
     cursor: Cursor
     batching: Batching
@@ -40,6 +54,16 @@ class Progress:
     tokens: dict[str, tuple[int, int]]  # this rank's count, and that of all ranks
     frozen: dict[str, bool]  # the parameters that were frozen or thawed during training
     mark: Mark | None
+    rate: float | None = None  # for the next step
+    stretch: Stretch | None = None
+
+    @property
+    def step(self) -> int:
+        return int(self.trainer_state["global_step"])
+
+    def steps_for(self, epochs: float) -> int:
+        """The step at which the saved run would have done that many epochs."""
+        return int(self.steps_per_epoch * epochs) + self.step_offset
 
     @property
     def resume_cursor(self) -> Cursor:
@@ -54,6 +78,7 @@ class Progress:
         loop = dict(vars(self))
         cursors = [vars(loop.pop("cursor"))]
         loop["batching"] = vars(self.batching)
+        loop["stretch"] = self.stretch and vars(self.stretch)
         if self.mark:
             loop["mark"] = dict(vars(self.mark))
             cursors.append(vars(loop["mark"].pop("cursor")))
@@ -66,5 +91,6 @@ class Progress:
         loop = dict(extra["trainer/loop"])
         cursors = [Cursor(**fields) for fields in extra["trainer/cursors"]]
         loop["batching"] = Batching(**loop["batching"])
+        loop["stretch"] = loop.get("stretch") and Stretch(**loop["stretch"])
         loop["mark"] = loop["mark"] and Mark(cursor=cursors[1], **loop["mark"])
         return cls(cursor=cursors[0], **loop)

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from paddle_resume.data.cursor import Cursor
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.log import logger
@@ -17,7 +16,7 @@ from paddle_resume.state import ranks, rng
 from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
 from paddle_resume.store import catalog
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import best, callbacks, flags, host, request
+from paddle_resume.trainer import best, callbacks, flags, host, request, schedule, translate
 from paddle_resume.trainer.progress import Progress
 
 
@@ -100,20 +99,23 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
     vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
     trainer.state.best_model_checkpoint = best.find(restored, Path(args.output_dir))
 
-    progress = _on_these_ranks(saved, restored)
-    progress = _at_epoch_start(progress, loop) if args.ignore_data_skip else _in_these_batches(progress, loader, loop)
+    progress = translate.on_these_ranks(saved, restored)
+    if args.ignore_data_skip:
+        progress = translate.at_epoch_start(progress, loop)
+    else:
+        progress = translate.in_these_batches(progress, loader, loop)
     offset = progress.step_offset
     max_steps, epochs = loop.max_steps, loop.num_train_epochs
     if args.max_steps <= 0:
         max_steps += offset
     elif loop.len_dataloader is not None:
         epochs = -((offset - max_steps) // loop.num_update_steps_per_epoch)
-    _move_schedule(trainer, restored, saved.step_offset, offset)
+    stretch = schedule.carry_on(trainer, loop, saved, offset, restored.metadata["arguments"])
 
     if ranks.rank() == 0:
         _report(trainer, restored, io, saved, max_steps, loader.batching.global_batch)
         callbacks.warn_unmatched(trainer, restored.extra)
-    return Resumed(progress, restored.extra, generators, max_steps, epochs)
+    return Resumed(replace(progress, stretch=stretch), restored.extra, generators, max_steps, epochs)
 
 
 def _progress(restored: Restored) -> Progress:
@@ -136,48 +138,15 @@ def _check(args: Any, loader: ResumableLoader, restored: Restored) -> None:
         loader.check(progress.resume_cursor, progress.dataset_length, epoch_over=progress.resumes_in_next_epoch)
 
 
-def _on_these_ranks(saved: Progress, restored: Restored) -> Progress:
-    """On another number of ranks, all have got rank 0's values. Keep the averages and totals right."""
-    count = ranks.world_size()
-    if restored.layout is None or restored.layout.world_size == count:
-        return saved
-    loss = saved.loss * 0 + saved.mean_loss
-    tokens = {name: ((total + ranks.rank()) // count, total) for name, (_, total) in saved.tokens.items()}
-    mark = saved.mark and replace(saved.mark, generators={}, loss=saved.mark.loss * 0 + saved.mark.mean_loss)
-    return replace(saved, loss=loss, tokens=tokens, mark=mark)
-
-
-def _at_epoch_start(saved: Progress, loop: host.Loop) -> Progress:
-    """The stock meaning of --ignore_data_skip."""
-    epoch = max(saved.trainer_state["global_step"] - saved.step_offset, 0) // loop.num_update_steps_per_epoch
-    return replace(saved, cursor=Cursor(epoch), mark=None, epoch_ended=True, epoch_over=False)
-
-
-def _in_these_batches(saved: Progress, loader: ResumableLoader, loop: host.Loop) -> Progress:
-    """The cursor counts samples. Work out the batches and steps that this makes now."""
-    now, per_epoch = loader.batching, loop.num_update_steps_per_epoch
-    if saved.batching.width != now.width:
-        mark = saved.mark and replace(saved.mark, cursor=loader.recounted(saved.mark.cursor))
-        saved = replace(saved, cursor=loader.recounted(saved.cursor), mark=mark)
-    if loop.len_dataloader is None or (saved.batching.global_batch, saved.steps_per_epoch) == (
-        now.global_batch,
-        per_epoch,
-    ):
-        return saved
-    cursor = saved.resume_cursor
-    batches_left = 0 if saved.resumes_in_next_epoch else loop.len_dataloader - loader.recounted(cursor).batches
-    steps_left = max(batches_left, 0) // min(now.accumulation, loop.len_dataloader)
-    return replace(
-        saved, step_offset=saved.trainer_state["global_step"] - ((cursor.epoch + 1) * per_epoch - steps_left)
-    )
-
-
-def _move_schedule(trainer: Any, restored: Restored, saved_offset: int, offset: int) -> None:
-    """In a run set in epochs, the host lays its schedule over the steps at the present batch size."""
-    was_in_epochs = restored.metadata["arguments"]["max_steps"] <= 0
-    shift = saved_offset * was_in_epochs - offset * (trainer.args.max_steps <= 0)
-    if shift and host.has_own_schedule(trainer):
-        trainer.lr_scheduler.step(max(trainer.lr_scheduler.last_epoch + shift, 0))
+def _new_total(trainer: Any, saved: Progress, max_steps: int, batch: int) -> list[str]:
+    """What gives way to a new global batch: the steps of a run set in epochs, or the samples of one set in steps."""
+    if saved.batching.global_batch == batch:
+        return []
+    if trainer.args.max_steps <= 0:
+        return [f"steps in all: {saved.steps_for(trainer.args.num_train_epochs):,} -> {max_steps:,}"]
+    done, left = trainer.state.consumed_samples, max(max_steps - saved.step, 0)
+    before, now = done + left * saved.batching.global_batch, done + left * batch
+    return [f"samples in all: {before:,} -> {now:,}, since --max_steps fixes the steps"]
 
 
 def _report(trainer: Any, restored: Restored, io: ShardingIO, saved: Progress, max_steps: int, batch: int) -> None:
@@ -192,6 +161,7 @@ def _report(trainer: Any, restored: Restored, io: ShardingIO, saved: Progress, m
         f"samples consumed: {trainer.state.consumed_samples:,} ({place})",
         f"layout: {restored.layout} -> {io.layout}",
         f"global batch: {saved.batching.global_batch} -> {batch}",
+        *_new_total(trainer, saved, max_steps, batch),
         "changed flags, whose new values apply:" if changed else "changed flags: none",
         *(f"  {line}" for line in changed),
     ]

@@ -77,7 +77,7 @@ class Tracker:
         """The host counts epochs and samples as if the run had begun with this call."""
         args, state, cursor = self._trainer.args, self._trainer.state, self._loader.cursor
         batches = self._loop.len_dataloader or args.max_steps * args.gradient_accumulation_steps
-        state.epoch = cursor.epoch + cursor.batches / batches
+        state.epoch = cursor.epoch + max(cursor.batches, 0) / batches
         global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
         first_step, first_samples = self._first
         state.consumed_samples = first_samples + (state.global_step - first_step) * global_batch
@@ -111,6 +111,8 @@ class Tracker:
             tokens={name: (count, sum(each[name] for each in all_counts)) for name, count in counts.items()},
             frozen=self._frozen_by_callbacks(),
             mark=mark and replace(mark, generators=self._mark_generators(), mean_loss=fmean(mark_losses)),
+            rate=float(trainer.lr_scheduler()) if callable(trainer.lr_scheduler) else None,
+            stretch=self._saved.stretch if self._saved else None,
         )
 
     def restore_sums(self, saved: Progress) -> None:

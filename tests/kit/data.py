@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import datasets
 import numpy as np
@@ -138,3 +139,25 @@ class HuggingFace(paddle.io.IterableDataset):
 
     def __iter__(self):
         return (sample(row["index"], self.noisy) for row in self.rows)
+
+
+def trained(hops):
+    """The samples of each optimizer step. A hop is a run's result on each data rank; it resumed the one before."""
+    ends = [hop[0].first_step for hop in hops[1:]] + [hops[-1][0].steps[-1][0]]
+    return [
+        [index for result in hop for done, batch in result.batches if done == step for index in batch]
+        for hop, end in zip(hops, ends, strict=True)
+        for step in range(hop[0].first_step, end)
+    ]
+
+
+def assert_each_once(steps, length, global_batch, drop_last=False):
+    """`steps` are one epoch. Only the last may be padded, and less than one may be dropped."""
+    counts = Counter(index for step in (steps if drop_last else steps[:-1]) for index in step)
+    assert set(counts.values()) == {1}
+    if drop_last:
+        assert 0 <= length - len(counts) < global_batch
+    else:
+        assert len(counts) < length
+        assert len(steps[-1]) <= global_batch
+        assert counts.keys() | steps[-1] == set(range(length))
