@@ -45,3 +45,7 @@ def check_global_batch(args: Any) -> None:
     """On other arguments, a field of that name is the script's own business."""
     if isinstance(args, ResumeArguments):
         global_batch.check(args)
+
+
+def is_strict(args: Any) -> bool:
+    return not getattr(args, "ignore_unmatched_tensors", False)

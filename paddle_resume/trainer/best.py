@@ -66,6 +66,6 @@ def _search(best: dict[str, Any], restored: Restored, output_dir: Path) -> str |
     return None
 
 
-def load(state: Any, io: ShardingIO) -> None:
+def load(state: Any, io: ShardingIO, *, strict: bool) -> None:
     logger.info(f"Loading the best model, {state.best_model_checkpoint} (score: {state.best_metric}).")
-    io.load(state.best_model_checkpoint, weights_only=True)
+    io.load(state.best_model_checkpoint, weights_only=True, strict=strict)

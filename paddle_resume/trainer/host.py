@@ -102,6 +102,18 @@ def batching(args: Any) -> Batching:
     )
 
 
+def queued(trainer: Any) -> list[Any]:
+    """The batches that wait for a pipeline to run, which it does only when it has a whole step's.
+
+    After an epoch with left-over batches, that no longer falls together with the optimizer's steps.
+    """
+    return getattr(trainer, "_pp_data_buffer", [])
+
+
+def set_queued(trainer: Any, batches: list[Any]) -> None:
+    trainer._pp_data_buffer = batches
+
+
 def after_load(trainer: Any) -> None:
     if trainer.args.offload_optim:
         trainer._offload_optimizer()

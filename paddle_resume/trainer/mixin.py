@@ -8,7 +8,6 @@ from typing import Any
 
 from paddlenlp.trainer.trainer_utils import has_length
 
-from paddle_resume.data.loader import ResumableLoader, look_into
 from paddle_resume.data.samplers import DefaultSampler
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
@@ -16,7 +15,7 @@ from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, flags, host, resume, schedule
+from paddle_resume.trainer import arguments, flags, host, relay, resume, schedule
 from paddle_resume.trainer.host import HostTrainer
 from paddle_resume.trainer.steering import Steering
 
@@ -96,7 +95,7 @@ class Trainer(ResumeMixin, HostTrainer):
 
 def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """By now the host has wrapped the model and the optimizer, so this is where they are restored."""
-    loop = host.Loop(*args, **kwargs)
+    loop, loader = relay.resumable(host.Loop(*args, **kwargs))
     if loop.len_dataloader == 0:
         raise CheckpointError(
             "An epoch has no batch: the dataset is empty, or smaller than the global batch while "
@@ -110,8 +109,6 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
         scaler=trainer.scaler if trainer.do_grad_scaling else None,
         timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
     )
-    source, sizes = look_into(loop.train_dataloader, host.batching(trainer.args), trainer.args.seed)
-    loader = ResumableLoader(loop.train_dataloader, source, sizes)
     schedule.reset(trainer.lr_scheduler)
     resumed = resume.load(trainer, io, located, loader, loop)
     if flags.saves(trainer.args):

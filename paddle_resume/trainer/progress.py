@@ -24,6 +24,14 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Queue:
+    """Batches that the loop has consumed, and that a pipeline has yet to train on."""
+
+    cursor: Cursor  # before the first of them
+    batches: list[Any]  # this rank's
+
+
+@dataclass(frozen=True)
 class Stretch:
     """How the scheduler's steps lie on the run's first schedule, since the number of steps last changed."""
 
@@ -51,11 +59,12 @@ class Progress:
     sums: dict[str, Any]
     loss: paddle.Tensor  # this rank's since the last log
     mean_loss: float  # the same over all ranks
-    tokens: dict[str, tuple[int, int]]  # this rank's count, and that of all ranks
-    frozen: dict[str, bool]  # the parameters that were frozen or thawed during training
+    tokens: dict[str, tuple[int, int]]  # this rank's count, and that of all data ranks
+    frozen: dict[str, bool]  # the parameters that were frozen or thawed during training, on any rank
     mark: Mark | None
     rate: float | None = None  # for the next step
     stretch: Stretch | None = None
+    queue: Queue | None = None  # at `resume_cursor`
 
     @property
     def step(self) -> int:
@@ -82,6 +91,9 @@ class Progress:
         if self.mark:
             loop["mark"] = dict(vars(self.mark))
             cursors.append(vars(loop["mark"].pop("cursor")))
+        if self.queue:
+            loop["queue"] = self.queue.batches
+            cursors.append(vars(self.queue.cursor))
         return {"trainer/loop": loop, "trainer/cursors": cursors}
 
     @classmethod
@@ -93,4 +105,5 @@ class Progress:
         loop["batching"] = Batching(**loop["batching"])
         loop["stretch"] = loop.get("stretch") and Stretch(**loop["stretch"])
         loop["mark"] = loop["mark"] and Mark(cursor=cursors[1], **loop["mark"])
+        loop["queue"] = Queue(cursors[-1], loop["queue"]) if loop.get("queue") else None
         return cls(cursor=cursors[0], **loop)

@@ -16,7 +16,7 @@ from paddle_resume.state import ranks, rng
 from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
 from paddle_resume.store import catalog
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import best, callbacks, flags, host, request, schedule, translate
+from paddle_resume.trainer import arguments, best, callbacks, flags, host, request, schedule, translate
 from paddle_resume.trainer.progress import Progress
 
 
@@ -84,12 +84,12 @@ def _warn_fresh(args: Any, output_dir: Path, declined: bool) -> None:
 
 def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
     """Restore what need not wait for the loop. None if training starts at step 0."""
-    args = trainer.args
+    args, strict = trainer.args, arguments.is_strict(trainer.args)
     if args.ignore_load_lr_and_optim:
-        if weights := io.load(located, weights_only=True):
+        if weights := io.load(located, weights_only=True, strict=strict):
             logger.info(f"Loaded only the weights of {weights.path}. Training starts at step 0.")
         return None
-    restored = io.load(located, check=functools.partial(_check, args, loader))
+    restored = io.load(located, strict=strict, check=functools.partial(_check, args, loader))
     if restored is None:
         return None
     generators = rng.capture()
@@ -99,11 +99,8 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
     vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
     trainer.state.best_model_checkpoint = best.find(restored, Path(args.output_dir))
 
-    progress = translate.on_these_ranks(saved, restored)
-    if args.ignore_data_skip:
-        progress = translate.at_epoch_start(progress, loop)
-    else:
-        progress = translate.in_these_batches(progress, loader, loop)
+    same_seats = restored.layout is None or restored.layout.seats == io.layout.seats
+    progress = translate.translated(saved, loader, loop, same_seats=same_seats)
     offset = progress.step_offset
     max_steps, epochs = loop.max_steps, loop.num_train_epochs
     if args.max_steps <= 0:

@@ -13,7 +13,7 @@ from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks, rng
-from paddle_resume.trainer import best, callbacks, host
+from paddle_resume.trainer import arguments, best, callbacks, host
 from paddle_resume.trainer.progress import Mark, Progress
 from paddle_resume.trainer.resume import Resumed
 from paddle_resume.trainer.saves import Saves
@@ -71,7 +71,7 @@ class Steering:
     # The loader, as the host sees it.
 
     def __len__(self) -> int:
-        return len(self._loader.original)
+        return self._loop.len_dataloader or len(self._loader.original)
 
     def __iter__(self) -> Iterator[Any]:
         self._tracker.epoch_ended = False
@@ -155,7 +155,7 @@ class Steering:
         self._running = False
         args, state = self._trainer.args, self._trainer.state
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            best.load(state, self._io)
+            best.load(state, self._io, strict=arguments.is_strict(args))
             # The host would now look for files of its own format. The next event brings the flag back.
             args.load_best_model_at_end = False
             self._hidden.callback(setattr, args, "load_best_model_at_end", True)
@@ -165,6 +165,7 @@ class Steering:
     def _resume(self, resumed: Resumed) -> int:
         trainer, saved = self._trainer, resumed.progress
         self._tracker.restore_sums(saved)
+        self._tracker.restore_queue(saved)
         self._restore_callbacks(resumed)
         finished = trainer.state.global_step >= resumed.max_steps or callbacks.patience_is_spent(trainer)
         cursor = self._loader.cursor = saved.cursor if finished else saved.resume_cursor

@@ -1,5 +1,6 @@
 """Keeping track of where the loop stands, and putting it back there."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from statistics import fmean
@@ -12,7 +13,7 @@ from paddle_resume.state import ranks, rng
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.tensors import SMALL
 from paddle_resume.trainer import host
-from paddle_resume.trainer.progress import Mark, Progress
+from paddle_resume.trainer.progress import Mark, Progress, Queue
 
 # The host sets these anew for each run and rank.
 _NOT_SAVED = (
@@ -36,6 +37,8 @@ class Tracker:
         self._frozen_by_script = self._frozen_at_start = self._model.frozen()
         self._mark: Mark | None = None
         self._mark_generators: Callable[[], rng.States] = dict
+        self._mark_queue: Queue | None = None
+        self._queued_from = loader.cursor
         self._handed_out_at: int | None = None  # the global step when the last batch was handed out
         self.loss = paddle.to_tensor(0.0)  # the host's running sum
         self.epoch_at_begin = saved.epoch_at_begin if saved else 0.0
@@ -61,14 +64,25 @@ class Tracker:
     def restore_frozen(self, saved: Progress) -> None:
         self._model.freeze(self._frozen_at_start | saved.frozen)
 
+    def restore_queue(self, saved: Progress) -> None:
+        host.set_queued(self._trainer, list(map(copy.copy, saved.queue.batches)) if saved.queue else [])
+        self._queued_from = saved.queue.cursor if saved.queue else saved.resume_cursor
+
+    def _queue(self) -> Queue | None:
+        # A pipeline empties the batches as it takes them in.
+        batches = list(map(copy.copy, host.queued(self._trainer)))
+        return Queue(self._queued_from, batches) if batches else None
+
     def before_batch(self) -> None:
+        if not host.queued(self._trainer):
+            self._queued_from = self._loader.cursor
         if self._inside_step:
             return
         cursor, accumulation = self._loader.cursor, self._trainer.args.gradient_accumulation_steps
         left = (self._loop.len_dataloader or 0) - cursor.batches
         may_be_left_over = accumulation > 1 and (self._loop.len_dataloader is None or 0 < left < accumulation)
         self._mark = Mark(cursor, {}, self._running_values(large_too=may_be_left_over), self.loss.clone())
-        self._mark_generators = rng.snapshot()
+        self._mark_generators, self._mark_queue = rng.snapshot(), self._queue()
 
     def batch_handed_out(self) -> None:
         self._handed_out_at = self._trainer.state.global_step
@@ -92,8 +106,11 @@ class Tracker:
         trainer, cursor = self._trainer, self._loader.cursor
         mark = self._mark if self._inside_step else None
         counts = {name: int(getattr(trainer, name)) for name in host.TOKEN_COUNTS if hasattr(trainer, name)}
-        everyone = ranks.gather((float(self.loss), float(mark.loss) if mark else 0.0, counts))
-        losses, mark_losses, all_counts = zip(*everyone, strict=True)
+        own_losses = float(self.loss), float(mark.loss) if mark else 0.0
+        everyone = ranks.gather((*own_losses, (trainer.args.dataset_rank, counts), self._frozen_by_callbacks()))
+        losses, mark_losses, all_counts, all_frozen = zip(*everyone, strict=True)
+        # Tensor, pipeline and sep ranks count the same samples. As in the host's log, the first one speaks for all.
+        data_counts = dict(reversed(all_counts)).values()
         is_over = cursor.exhausted or bool(trainer.control.should_epoch_stop)
         return Progress(
             cursor=cursor,
@@ -108,11 +125,12 @@ class Tracker:
             sums={name: getattr(trainer, name, 0) for name in host.SUMS},
             loss=self.loss,
             mean_loss=fmean(losses),
-            tokens={name: (count, sum(each[name] for each in all_counts)) for name, count in counts.items()},
-            frozen=self._frozen_by_callbacks(),
+            tokens={name: (count, sum(each[name] for each in data_counts)) for name, count in counts.items()},
+            frozen={name: frozen for each in (*all_frozen, all_frozen[ranks.rank()]) for name, frozen in each.items()},
             mark=mark and replace(mark, generators=self._mark_generators(), mean_loss=fmean(mark_losses)),
             rate=float(trainer.lr_scheduler()) if callable(trainer.lr_scheduler) else None,
             stretch=self._saved.stretch if self._saved else None,
+            queue=self._mark_queue if mark else self._queue(),
         )
 
     def restore_sums(self, saved: Progress) -> None:
@@ -142,5 +160,6 @@ class Tracker:
 
     def _set_running_values(self, values: Mapping[str, paddle.Tensor]) -> None:
         for name, tensor in self._model.running_values().items():
-            if name in values:
+            # On another layout, these are rank 0's, which may hold other layers or other parts of them.
+            if name in values and values[name].shape == tensor.shape:
                 tensor.set_value(values[name])

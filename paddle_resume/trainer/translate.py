@@ -1,47 +1,60 @@
 """Translating saved progress to this run's ranks and batches."""
 
 from dataclasses import replace
+from typing import Any
 
 from paddle_resume.data import tail
 from paddle_resume.data.cursor import Cursor
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.data.orders import ORDERS
-from paddle_resume.sharding_io import Restored
-from paddle_resume.state import ranks
 from paddle_resume.trainer import host
-from paddle_resume.trainer.progress import Progress
+from paddle_resume.trainer.progress import Mark, Progress, Queue
 
 
-def on_these_ranks(saved: Progress, restored: Restored) -> Progress:
-    """On another number of ranks, all have got rank 0's values. Keep the averages and totals right."""
-    count = ranks.world_size()
-    if restored.layout is None or restored.layout.world_size == count:
+def translated(saved: Progress, loader: ResumableLoader, loop: host.Loop, *, same_seats: bool) -> Progress:
+    if not same_seats:
+        saved = _on_these_ranks(saved, loop.args)
+    if loop.args.ignore_data_skip:
+        return _at_epoch_start(saved, loop)
+    if saved.queue and not (same_seats and saved.batching == replace(loader.batching, rank=0)):
+        return _in_other_steps(_before_queue(saved, saved.queue), loader, loop)
+    if not _makes_the_same_steps(saved, loader, loop):
+        return _in_other_steps(saved, loader, loop)
+    if saved.batching.width == loader.batching.width:
         return saved
+    cursor = saved.resume_cursor
+    return _from(saved, cursor if loop.len_dataloader else tail.like_before(cursor, saved.batching), loader)
+
+
+def _on_these_ranks(saved: Progress, args: Any) -> Progress:
+    """All have got rank 0's values. Keep the averages and totals right."""
+    rank, count = args.dataset_rank, args.dataset_world_size
     loss = saved.loss * 0 + saved.mean_loss
-    tokens = {name: ((total + ranks.rank()) // count, total) for name, (_, total) in saved.tokens.items()}
+    tokens = {name: ((total + rank) // count, total) for name, (_, total) in saved.tokens.items()}
     mark = saved.mark and replace(saved.mark, generators={}, loss=saved.mark.loss * 0 + saved.mark.mean_loss)
     return replace(saved, loss=loss, tokens=tokens, mark=mark)
 
 
-def at_epoch_start(saved: Progress, loop: host.Loop) -> Progress:
+def _before_queue(saved: Progress, queue: Queue) -> Progress:
+    """Queued batches fit only the pipeline that queued them. Any other run reads their samples again."""
+    mark = saved.mark or Mark(queue.cursor, {}, {}, saved.loss, saved.mean_loss)
+    epoch_over = saved.epoch_over and queue.cursor.epoch == saved.cursor.epoch
+    return replace(saved, mark=replace(mark, cursor=queue.cursor), queue=None, epoch_over=epoch_over)
+
+
+def _at_epoch_start(saved: Progress, loop: host.Loop) -> Progress:
     """The stock meaning of --ignore_data_skip."""
     epoch = max(saved.step - saved.step_offset, 0) // loop.num_update_steps_per_epoch
-    return replace(saved, cursor=Cursor(epoch), mark=None, epoch_ended=True, epoch_over=False)
+    return replace(saved, cursor=Cursor(epoch), mark=None, queue=None, epoch_ended=True, epoch_over=False)
 
 
-def in_these_batches(saved: Progress, loader: ResumableLoader, loop: host.Loop) -> Progress:
-    """The cursor counts samples. Work out the batches and steps that this makes now."""
-    before, now, cursor = saved.batching, loader.batching, saved.resume_cursor
-    if _makes_the_same_steps(saved, loader, loop):
-        if before.width == now.width:
-            return saved
-        cursor = cursor if loop.len_dataloader else tail.like_before(cursor, before)
-        return _from(saved, cursor, loader)
-    cursor = tail.refitted(cursor, now)
+def _in_other_steps(saved: Progress, loader: ResumableLoader, loop: host.Loop) -> Progress:
+    """The cursor counts samples. Work out the batches and steps that the rest of its epoch makes now."""
+    cursor = tail.refitted(saved.resume_cursor, loader.batching)
     saved = _from(saved, cursor, loader)
     if loop.len_dataloader is None:
         return saved
-    steps_left = 0 if saved.resumes_in_next_epoch else loader.steps_left(cursor, now)
+    steps_left = 0 if saved.resumes_in_next_epoch else loader.steps_left(cursor, loader.batching)
     return replace(saved, step_offset=saved.step + steps_left - (cursor.epoch + 1) * loop.num_update_steps_per_epoch)
 
 
