@@ -31,6 +31,8 @@ class _Hooks(HostTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with host.without_saver_pool():
             super().__init__(*args, **kwargs)
+        if self.args.distributed_dataloader:
+            relay.mend_loader()
 
     def _get_train_sampler(self) -> DefaultSampler | None:
         if self.train_dataset is None or not has_length(self.train_dataset):

@@ -1,5 +1,7 @@
 """--distributed_dataloader: one rank reads for all the tensor and pipeline ranks that work on the same samples."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -21,6 +23,23 @@ T = TypeVar("T")
 
 # The host works these out from the length of the data, which only the reading rank knows.
 _COUNTS = ("len_dataloader", "num_train_epochs", "num_update_steps_per_epoch", "num_train_samples")
+
+
+@functools.cache
+def mend_loader() -> None:
+    """DistDataLoader makes its inner loader with positional arguments, among which Paddle has since put a new one."""
+    stock_init = DistDataLoader.__init__
+    names = list(inspect.signature(stock_init).parameters)[1:]
+
+    def by_name(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return make(**dict(zip(names, args, strict=False)), **kwargs)
+
+    @functools.wraps(stock_init)
+    def init(*args: Any, **kwargs: Any) -> None:
+        with host.wrapped(paddle.io, "DataLoader", by_name):
+            stock_init(*args, **kwargs)
+
+    DistDataLoader.__init__ = init
 
 
 def resumable(loop: host.Loop) -> tuple[host.Loop, ResumableLoader]:

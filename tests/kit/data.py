@@ -113,6 +113,7 @@ class InPlaceSampler(paddle.io.BatchSampler):
 
 
 def make_sampler(kind, dataset, args):
+    dataset = [] if dataset is None else dataset  # with --distributed_dataloader
     size, drop = args.per_device_train_batch_size, args.dataloader_drop_last
     ranks = {"num_replicas": args.dataset_world_size, "rank": args.dataset_rank}
     return {

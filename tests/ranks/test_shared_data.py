@@ -1,0 +1,209 @@
+"""Ranks that work on the same samples: --distributed_dataloader, and batches that wait for a pipeline."""
+
+from collections import Counter
+from functools import partial
+
+import pytest
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
+from paddlenlp.trainer import TrainerCallback
+
+from paddle_resume import Trainer
+from paddle_resume.state import topology
+from tests.kit import data, models
+from tests.kit.forks import in_new_process, job
+from tests.kit.jobs import attempt
+from tests.kit.runs import assert_exact, checkpoints, run
+
+INDEX_OF = {float(data.sample(index)["labels"][0]): index for index in range(60)}
+
+
+class Stages(PipelineLayer):
+    def __init__(self):
+        layers = [
+            LayerDesc(nn.Linear, 4, 8),
+            LayerDesc(nn.Tanh),
+            LayerDesc(nn.Linear, 8, 8),
+            LayerDesc(nn.Linear, 8, 1),
+        ]
+        super().__init__(layers, loss_fn=nn.MSELoss(), topology=fleet.get_hybrid_communicate_group().topology())
+        self.taken = []
+
+    def _prepare_pipeline_inputs_func(self, batches):
+        self.taken.append([INDEX_OF[float(label)] for batch in batches for label in batch["labels"]])
+        return [[batch.pop(key) for batch in batches] for key in ("x", "labels")]
+
+
+class Script(Trainer):
+    def __init__(self, args, train_dataset, eval_dataset, **rest):
+        super().__init__(args=args, train_dataset=train_dataset if args.should_load_dataset else None, **rest)
+
+
+class FreezesOnTheLastStage(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 1 and args.pipeline_parallel_rank == 1:
+            model.parameters()[-1].stop_gradient = True
+
+
+class Unreadable(data.Points):
+    def __getitem__(self, index):
+        if len(self.reads) == 5:
+            raise OSError("the disk is gone")
+        return super().__getitem__(index)
+
+
+PIPELINE = {
+    "model": Stages,
+    "trainer": Script,
+    "pipeline_parallel_degree": 2,
+    "pipeline_parallel_config": "disable_batch_p2p_comm disable_partial_send_recv",
+    "per_device_train_batch_size": 2,
+    "global_batch_size": 6,  # Fleet takes the accumulation from the first arguments of a process
+    "max_steps": 7,
+}
+RELAYED = {"distributed_dataloader": True}
+QUIET = {"save_strategy": "no"}
+# 11 batches: two wait after the first epoch, and the second's left-over ones set the pipeline off between steps.
+QUEUED = {"sampler": "paddle", "max_steps": 8}
+CASES = {
+    "default": {"data": partial(data.Points, noisy=True), "save_steps": 3},
+    "stateful stream": {"data": data.Stateful, "save_steps": 2},
+    "queued": QUEUED | {"save_steps": 2},
+    "queued, at epoch ends": QUEUED | {"save_strategy": "epoch"},
+}
+
+
+def observed(*args, **options):
+    result = run(*args, **options)
+    result.reads = getattr(result.trainer.train_dataset, "reads", [])
+    result.taken = getattr(result.trainer.model, "taken", None)
+    result.frozen = [name for name, tensor in result.trainer.model.named_parameters() if tensor.stop_gradient]
+    return result
+
+
+def two_stages(folder):
+    found = {}
+    for name, case in CASES.items():
+        options = PIPELINE | case
+        unbroken = observed(folder / name, **options | RELAYED)
+        plain = observed(folder / f"{name}-plain", **options)
+        resumed = [(0, plain)]
+        # In turn: with the flag throughout, turning it off, and turning it on.
+        for number, path in enumerate(checkpoints(folder / name)[:3]):
+            source = folder / f"{name}-plain" / path.name if number == 2 else path
+            flag = {} if number == 1 else RELAYED
+            resumed.append((int(path.name[11:]), observed(folder / "scratch", source, **options | flag | QUIET)))
+        found[name] = unbroken, resumed
+    run(folder / "frozen", callbacks=[FreezesOnTheLastStage], **PIPELINE | {"max_steps": 2, "save_steps": 2})
+    wider = PIPELINE | QUEUED | RELAYED | QUIET | {"per_device_train_batch_size": 3, "global_batch_size": 9}
+    return found | {
+        "wider": observed(folder / "scratch", folder / "queued/checkpoint-4", **wider),
+        "unreadable": attempt(lambda: run(folder / "scratch", data=Unreadable, **PIPELINE | RELAYED | QUIET)),
+        "other data": attempt(
+            lambda: run(folder / "scratch", folder / "default/checkpoint-3", data=data.Stream, **PIPELINE | RELAYED)
+        ),
+    }
+
+
+def tensor_and_pipeline(folder):
+    options = PIPELINE | RELAYED | QUIET | {"tensor_parallel_degree": 2}
+    sources = {"queued": "checkpoint-4", "queued, at epoch ends": "checkpoint-6", "stateful stream": "checkpoint-4"}
+    found = {
+        name: observed(folder / "scratch", folder / name / source, **CASES[name] | options | {"max_steps": 9})
+        for name, source in sources.items()
+    }
+    return found | {"frozen": observed(folder / "scratch", folder / "frozen", **options | {"max_steps": 2})}
+
+
+class CountsTokens(models.Smooth):
+    def forward(self, x, labels, input_ids):
+        return super().forward(x, labels)
+
+
+COUNTING = {
+    "model": CountsTokens,
+    "trainer": Script,
+    "data": partial(data.Points, 50),
+    "collate": lambda samples: (batch := data.collate(samples)) | {"input_ids": batch["index"] + 1},
+    "count_trained_tokens": True,
+    "max_steps": 6,
+}
+
+
+def tensor_and_data(folder):
+    options = COUNTING | RELAYED | {"tensor_parallel_degree": 2}
+    first = run(folder / "counting", global_batch_size=16, save_steps=1, **options | {"max_steps": 1})
+    second = run(folder / "counting", "auto", per_device_train_batch_size=3, **options | {"max_steps": 3})
+    return topology.tensor_seat().rank, first, second
+
+
+def all_jobs(folder):
+    works = [(2, two_stages), (4, tensor_and_pipeline), (4, tensor_and_data)]
+    return [job(ranks, partial(work, folder), timeout=120) for ranks, work in works]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared-data")
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
+    ended = in_new_process(all_jobs, folder)
+    assert [rank.result for ranks in ended for rank in ranks if rank.status] == []
+    return [[rank.result for rank in ranks] for ranks in ended]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pipeline_resumes_exactly_with_the_flag_and_without(jobs, name):
+    for rank in jobs[0]:
+        unbroken, resumed = rank[name]
+        assert unbroken.steps[-1][0] == (PIPELINE | CASES[name])["max_steps"]
+        assert len(resumed) >= 3
+        for step, result in resumed:
+            assert_exact(result, unbroken, step)
+
+
+@pytest.mark.parametrize("name", ["default", "stateful stream"])
+def test_only_one_rank_reads_and_it_replays_nothing(jobs, name):
+    first, second = (rank[name][1][1][1] for rank in jobs[0])
+    assert (first.reads, second.reads) == (first.seen, [])
+
+
+def test_what_fails_on_the_reading_rank_is_raised_on_the_others(jobs):
+    first, second = jobs[0]
+    assert first["unreadable"] == "OSError: the disk is gone"
+    assert second["unreadable"].startswith("CheckpointError: Rank 0, which reads the data")
+    assert second["unreadable"].endswith("OSError: the disk is gone")
+    assert all(rank["other data"].startswith("IncompatibleCheckpointError") for rank in jobs[0])
+
+
+@pytest.mark.parametrize(
+    ("job_number", "name", "case", "passes"),
+    [
+        (0, "wider", "queued", 4),
+        (1, "queued", "queued", 4),
+        (1, "queued, at epoch ends", "queued, at epoch ends", 6),
+        (1, "stateful stream", "stateful stream", 4),
+    ],
+)
+def test_waiting_batches_are_trained_on_by_another_layout_or_batch(jobs, job_number, name, case, passes):
+    unbroken, _ = jobs[0][0][case]
+    for rank in jobs[job_number]:
+        taken = [index for each in unbroken.taken[:passes] + rank[name].taken for index in each]
+        assert Counter(taken[:44]) == dict.fromkeys(range(22), 2)
+
+
+def test_what_a_callback_froze_on_a_later_stage_stays_frozen_on_another_layout(jobs):
+    assert sorted(len(rank["frozen"].frozen) for rank in jobs[1]) == [0, 0, 1, 1]
+
+
+def test_tensor_ranks_share_samples_and_count_their_tokens_once(folder, jobs):
+    last = run(folder / "counting", "auto", **COUNTING | QUIET | {"per_device_train_batch_size": 8})
+    assert int(last.trainer.trained_tokens) == 16 + 2 * 6 + 3 * 8
+    for seat in range(2):
+        hops = zip(*((first, second) for rank, first, second in jobs[2] if rank == seat), strict=True)
+        steps = data.trained([*hops, [last]])
+        assert [len(step) for step in steps] == [16, 6, 6, 8, 8, 8]
+        data.assert_each_once(steps, 50, 8)
