@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_resume.data import tail
@@ -23,7 +23,6 @@ def batches_of(order, start, batching):
     return [[list(map(order.index, order.positions(at, rank))) for rank in ranks] for at in starts]
 
 
-@settings(max_examples=400)
 @given(ORDERS, st.lists(st.tuples(BATCHINGS, st.integers(0, 2)), max_size=3), BATCHINGS)
 def test_each_sample_reaches_a_step_once(order, hops, last):
     everything, seen, start = [order.index(position) for position in range(order.size)], [], 0

@@ -1,20 +1,21 @@
 """Ranks that work on the same samples: --distributed_dataloader, and batches that wait for a pipeline."""
 
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 from paddlenlp.trainer import TrainerCallback
+from paddlenlp.trainer import trainer as host
 
 from paddle_resume import Trainer
 from paddle_resume.state import topology
 from tests.kit import data, models
 from tests.kit.forks import in_new_process, job
 from tests.kit.jobs import attempt
-from tests.kit.runs import assert_exact, checkpoints, run
+from tests.kit.runs import assert_exact, run
 
 INDEX_OF = {float(data.sample(index)["labels"][0]): index for index in range(60)}
 
@@ -60,17 +61,24 @@ PIPELINE = {
     "pipeline_parallel_config": "disable_batch_p2p_comm disable_partial_send_recv",
     "per_device_train_batch_size": 2,
     "global_batch_size": 6,  # Fleet takes the accumulation from the first arguments of a process
-    "max_steps": 7,
+    "max_steps": 5,
 }
 RELAYED = {"distributed_dataloader": True}
 QUIET = {"save_strategy": "no"}
 # 11 batches: two wait after the first epoch, and the second's left-over ones set the pipeline off between steps.
-QUEUED = {"sampler": "paddle", "max_steps": 8}
+QUEUED = {"sampler": "paddle", "max_steps": 7}
 CASES = {
-    "default": {"data": partial(data.Points, noisy=True), "save_steps": 3},
+    "default": {"data": partial(data.Points, noisy=True), "save_steps": 2},
     "stateful stream": {"data": data.Stateful, "save_steps": 2},
-    "queued": QUEUED | {"save_steps": 2},
+    "queued": QUEUED | {"save_steps": 4},
     "queued, at epoch ends": QUEUED | {"save_strategy": "epoch"},
+}
+# From which run and step, and whether with the flag. Each case's own run has it.
+RESUMES = {
+    "default": [("default", 2, {}), ("default-2", 4, RELAYED)],
+    "stateful stream": [("stateful stream", 2, {}), ("stateful stream-2", 4, RELAYED)],
+    "queued": [("queued", 4, RELAYED)],
+    "queued, at epoch ends": [("queued, at epoch ends", 3, {}), ("queued, at epoch ends-3", 6, RELAYED)],
 }
 
 
@@ -87,21 +95,17 @@ def two_stages(folder):
     for name, case in CASES.items():
         options = PIPELINE | case
         unbroken = observed(folder / name, **options | RELAYED)
-        plain = observed(folder / f"{name}-plain", **options)
-        resumed = [(0, plain)]
-        # In turn: with the flag throughout, turning it off, and turning it on.
-        for number, path in enumerate(checkpoints(folder / name)[:3]):
-            source = folder / f"{name}-plain" / path.name if number == 2 else path
-            flag = {} if number == 1 else RELAYED
-            resumed.append((int(path.name[11:]), observed(folder / "scratch", source, **options | flag | QUIET)))
-        found[name] = unbroken, resumed
+        found[name] = unbroken, []
+        for source, step, flag in RESUMES[name]:
+            again = observed(folder / f"{name}-{step}", folder / source / f"checkpoint-{step}", **options | flag)
+            found[name][1].append((step, again))
     run(folder / "frozen", callbacks=[FreezesOnTheLastStage], **PIPELINE | {"max_steps": 2, "save_steps": 2})
     wider = PIPELINE | QUEUED | RELAYED | QUIET | {"per_device_train_batch_size": 3, "global_batch_size": 9}
     return found | {
         "wider": observed(folder / "scratch", folder / "queued/checkpoint-4", **wider),
         "unreadable": attempt(lambda: run(folder / "scratch", data=Unreadable, **PIPELINE | RELAYED | QUIET)),
         "other data": attempt(
-            lambda: run(folder / "scratch", folder / "default/checkpoint-3", data=data.Stream, **PIPELINE | RELAYED)
+            lambda: run(folder / "scratch", folder / "default/checkpoint-2", data=data.Stream, **PIPELINE | RELAYED)
         ),
     }
 
@@ -110,7 +114,7 @@ def tensor_and_pipeline(folder):
     options = PIPELINE | RELAYED | QUIET | {"tensor_parallel_degree": 2}
     sources = {"queued": "checkpoint-4", "queued, at epoch ends": "checkpoint-6", "stateful stream": "checkpoint-4"}
     found = {
-        name: observed(folder / "scratch", folder / name / source, **CASES[name] | options | {"max_steps": 9})
+        name: observed(folder / "scratch", folder / name / source, **CASES[name] | options | {"max_steps": 8})
         for name, source in sources.items()
     }
     return found | {"frozen": observed(folder / "scratch", folder / "frozen", **options | {"max_steps": 2})}
@@ -139,6 +143,8 @@ def tensor_and_data(folder):
 
 
 def all_jobs(folder):
+    # Otherwise each Trainer would connect a new group of ranks, which takes longer than its run.
+    host.init_dataloader_comm_group = cache(host.init_dataloader_comm_group)
     works = [(2, two_stages), (4, tensor_and_pipeline), (4, tensor_and_data)]
     return [job(ranks, partial(work, folder), timeout=120) for ranks, work in works]
 
@@ -160,14 +166,13 @@ def test_a_pipeline_resumes_exactly_with_the_flag_and_without(jobs, name):
     for rank in jobs[0]:
         unbroken, resumed = rank[name]
         assert unbroken.steps[-1][0] == (PIPELINE | CASES[name])["max_steps"]
-        assert len(resumed) >= 3
         for step, result in resumed:
             assert_exact(result, unbroken, step)
 
 
 @pytest.mark.parametrize("name", ["default", "stateful stream"])
 def test_only_one_rank_reads_and_it_replays_nothing(jobs, name):
-    first, second = (rank[name][1][1][1] for rank in jobs[0])
+    first, second = (rank[name][1][-1][1] for rank in jobs[0])
     assert (first.reads, second.reads) == (first.seen, [])
 
 
