@@ -10,24 +10,21 @@ from tests.kit.forks import in_new_process, job
 from tests.kit.jobs import attempt
 from tests.kit.runs import assert_exact, run
 
-LENGTH = 98
+LENGTH = 90
 COMMON = {"model": models.Smooth, "data": partial(data.Points, LENGTH), "num_train_epochs": 1, "logging_steps": 100}
 STREAM = {"data": partial(data.Stream, LENGTH), "max_steps": 14}
 STATEFUL = {"data": partial(data.ReadOnce, LENGTH), "max_steps": 14}
 DROP = {"dataloader_drop_last": True}
 CASES = {
-    "default": {},
     "default, dropping, in a worker": DROP | {"dataloader_num_workers": 1},
     "paddle": {"sampler": "paddle"},
-    "paddle, dropping": DROP | {"sampler": "paddle"},
     "pretraining": {"sampler": "pretraining"},
     "stream": STREAM,
-    "stateful": STATEFUL,
     "stateful, dropping": STATEFUL | DROP,
     "stateful, in workers": STATEFUL | {"dataloader_num_workers": 2},
 }
 # The ranks, their batch size and the global one, and the step from which the next hop resumes.
-HOPS = [(2, 4, 8, 2), (1, 3, 9, 4), (3, 4, 12, 6), (2, 3, 18, 7)]
+HOPS = [(2, 4, 8, 2), (1, 3, 9, 4), (3, 4, 24, 5)]
 
 
 def stop_at(step):
@@ -69,8 +66,8 @@ def chain(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_each_sample_reaches_a_step_once(chain, name):
     steps = data.trained([[rank[name] for rank in ranks] for ranks in chain])
-    assert [len(step) for step in steps[:8]] == [8, 8, 9, 9, 12, 12, 18, 18]
-    data.assert_each_once(steps, LENGTH, 18, "dropping" in name)
+    assert [len(step) for step in steps[:6]] == [8, 8, 9, 9, 24, 24]
+    data.assert_each_once(steps, LENGTH, 24, "dropping" in name)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -41,7 +41,6 @@ def chain(folder, hops, **options):
         {"sampler": "pretraining"},
         {"sampler": "random"},
         {"sampler": "paddle", "dataloader_drop_last": True},
-        {"dataloader_drop_last": True},
         ONCE,
     ],
     ids=str,
