@@ -138,7 +138,7 @@ class OptimizerState:
             wanted = self._names[parameter.name] not in bare
             if wanted and _has_gradient(parameter):
                 # It may lie in a buffer for communication.
-                _gradient(parameter).zero_()
+                _gradient(parameter).detach().zero_()
             elif hasattr(parameter, "main_grad"):
                 parameter.main_grad = paddle.zeros(parameter.shape, "float32") if wanted else None
             elif wanted:

@@ -24,7 +24,7 @@ def renamed(model: Any, tensors: dict[str, paddle.Tensor]) -> dict[str, paddle.T
 def _without_chunk(model: Any, name: str) -> str:
     """With virtual stages, a layer goes by its chunk's first layer and its place in the chunk."""
     words = name.split(".")
-    if model._model_chunks and len(words) > 2 and words[0].isdigit() and words[1].isdigit():
+    if model.get_num_virtual_stages() > 1 and len(words) > 2 and words[0].isdigit() and words[1].isdigit():
         return ".".join([str(int(words[0]) + int(words[1])), *words[2:]])
     return name
 

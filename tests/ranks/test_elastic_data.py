@@ -73,7 +73,7 @@ class Stages(PipelineLayer):
             LayerDesc(nn.Linear, 8, 1),
         ]
         super().__init__(layers, loss_fn=nn.MSELoss(), topology=fleet.get_hybrid_communicate_group().topology())
-        self.taken, self._model_chunks = [], []
+        self.taken = []
 
     def _prepare_pipeline_inputs_func(self, batches):
         self.taken.append([INDEX_OF[float(label)] for batch in batches for label in batch["labels"]])
