@@ -13,7 +13,7 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo bench test test-kills test-quick lint lock
+.PHONY: demo bench test test-kills test-moves test-quick lint lock
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -24,6 +24,9 @@ test: $(VENV)/.installed
 
 test-kills: $(VENV)/.installed
 	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/ranks/test_kills.py
+
+test-moves: $(VENV)/.installed
+	EVERY_MOVE=1 $(BIN)/python -m pytest tests/ranks/test_layouts.py
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/bench.py

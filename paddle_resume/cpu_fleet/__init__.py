@@ -4,7 +4,7 @@ import functools
 
 import paddle
 
-from paddle_resume.cpu_fleet import devices, gloo, kernels
+from paddle_resume.cpu_fleet import devices, gloo, kernels, mail
 from paddle_resume.cpu_fleet.gloo import free_port
 
 __all__ = ["enable", "free_port"]
@@ -24,5 +24,6 @@ def enable() -> bool:
 @functools.cache
 def _patch() -> None:
     gloo.patch()
+    mail.patch()
     kernels.patch()
     devices.patch()

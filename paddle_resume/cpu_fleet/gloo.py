@@ -4,12 +4,15 @@ import contextlib
 import functools
 import os
 import socket
+import stat
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.base import core
 from paddle.distributed import collective
+
+from paddle_resume.cpu_fleet import mail
 
 _STORE_TIMEOUT_SECONDS = 120
 _BLOCKING = ("all_gather", "all_reduce", "all_to_all_single", "broadcast", "recv", "reduce", "send")
@@ -70,9 +73,22 @@ def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
                 store.set(key, str(port))
             store = own
             stores.append(store)
-        return create(backend, store, rank, size, *args, **kwargs)
+        _send_at_once()
+        created = create(backend, store, rank, size, *args, **kwargs)
+        if backend == "gloo":
+            mail.register(created, store)
+        return created
 
     return create_group
+
+
+def _send_at_once() -> None:
+    """The store sends a message in parts, each of which Nagle's algorithm would hold back for 40 ms."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as connection:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def free_port() -> int:

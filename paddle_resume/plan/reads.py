@@ -16,7 +16,7 @@ class Misfit:
 
     missing: list[Key]
     surplus: list[Key]
-    changed: list[str]
+    changed: dict[Key, str]
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.surplus or self.changed)
@@ -30,10 +30,10 @@ class Misfit:
         kinds: dict[str, Sequence[object]] = {
             "not in the checkpoint": self.missing,
             "only in the checkpoint": self.surplus,
-            "of another shape or type": self.changed,
+            "of another shape or type": [f"{key} ({change})" for key, change in self.changed.items()],
         }
         lines = [f"{kind}: {listed(names, most=20)}" for kind, names in kinds.items() if names]
-        keys = self.missing + self.surplus
+        keys = [*self.missing, *self.surplus, *self.changed]
         if any(key.expert is not None for key in keys):
             lines.append(
                 "experts that are numbered per rank load only at the expert-parallel degree that saved them; to move "
@@ -93,14 +93,14 @@ class SavedTensors:
         """Compare one section with what all ranks need. For the optimizer, `needed` includes the weights."""
         wanted = {piece.key: piece for piece in needed}
         precise = {_owner(key) for key, piece in wanted.items() if is_weight(key) and piece.dtype in ("F32", "F64")}
-        missing, changed = [], []
+        missing, changed = [], {}
         for key, piece in wanted.items():
             if key.section != section:
                 continue
             if (source := self.source(piece)) is None:
                 missing.append(key)
             elif not _fills(saved := self.tensors[source.key], piece):
-                changed.append(f"{key} (saved {_form(saved)}, now {_form(piece)})")
+                changed[key] = f"saved {_form(saved)}, now {_form(piece)}"
         surplus = [
             key
             for key in self.tensors

@@ -202,14 +202,18 @@ class Stage3(Sharding):
 
     def prepare_load(self) -> None:
         wrapper = self._wrapper
+        flow = wrapper._task_flow
         for parameter in wrapper._layer.parameters():
-            if parameter.name in wrapper._param2buffer and parameter.name in wrapper._task_flow.full_param:
-                if (gathering := wrapper._task_flow.full_param[parameter.name][1]) is not None:
-                    gathering.wait()
+            if parameter.name not in wrapper._param2buffer or parameter.name not in flow.full_param:
+                continue
+            if (gathering := flow.full_param[parameter.name][1]) is not None:
+                gathering.wait()
+            if parameter.fw_storage is None:
                 parameter.use_count = 1
-                group_sharded_stage3._release_param(
-                    [parameter], wrapper._param2buffer, wrapper._rank, wrapper._task_flow
-                )
+                group_sharded_stage3._release_param([parameter], wrapper._param2buffer, wrapper._rank, flow)
+            else:
+                # It was fetched ahead and not used, so it dates from before the last step.
+                del flow.full_param[parameter.name]
 
 
 _REFUSED = {"DistributedFusedLamb": "DistributedFusedLamb", "_ShardOptimizer": "auto parallel"}

@@ -33,6 +33,13 @@ class Tokens(Points):
         return {"input_ids": tokens[:-1], "labels": tokens[1:], "index": index}
 
 
+class Sequences(Tokens):
+    """The host cuts every input along the sequence."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"index": np.full(8, index)}
+
+
 class Stream(paddle.io.IterableDataset):
     """Split between workers, and in another order each time that this object is iterated."""
 

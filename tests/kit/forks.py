@@ -1,18 +1,16 @@
-"""Real ranks that start in a fraction of a second, by forking a process that has imported Paddle but never used it.
-
-A test names a function of its module. That runs in a new process, and calls `job` as often as it likes.
-"""
+"""Real ranks that start in a fraction of a second, by forking a process that has imported Paddle but never used it."""
 
 import contextlib
-import importlib
+import faulthandler
+import functools
+import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,15 +19,31 @@ from paddle.distributed import parallel
 
 from paddle_resume.cpu_fleet import free_port
 
-PROJECT = Path(__file__).parents[2]
+
+@functools.cache
+def _parent():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def in_new_process(function, folder):
-    command = [sys.executable, "-m", __name__, function.__module__, function.__name__, folder]
-    with (folder / "log").open("w") as log:
-        status = subprocess.run(command, cwd=PROJECT, stdout=log, stderr=log, timeout=3000, check=False).returncode
-    assert status == 0, (folder / "log").read_text()[-5000:]
-    return pickle.loads((folder / "result.pickle").read_bytes())
+def on_ranks(count, function, *arguments, timeout=240):
+    """What `function(*arguments)` returns on each of `count` ranks."""
+    ended = _parent().submit(job, count, functools.partial(function, *arguments), timeout=timeout).result()
+    assert all(rank.status == 0 for rank in ended), [rank for rank in ended if rank.status]
+    return [rank.result for rank in ended]
+
+
+def in_new_process(function, *arguments):
+    """For a function that calls `job` itself."""
+    return on_ranks(1, function, *arguments, timeout=3000)[0]
+
+
+def attempt(action):
+    """The error that `action` raises, in a form that can be compared between ranks."""
+    try:
+        action()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
 
 
 @dataclass
@@ -42,10 +56,14 @@ def _listens(port):
     return any(socket.laddr.port == port and socket.status == "LISTEN" for socket in psutil.net_connections("tcp"))
 
 
-def _be_rank(rank, ports, group, work, result):
+def _be_rank(rank, ports, group, work, result, timeout):
     status = 1
     try:
         os.setpgid(0, group)
+        multiprocessing.set_start_method("fork", force=True)  # for loaders, as in a script
+        # A rank that hangs says where, and ends even as an orphan.
+        faulthandler.register(signal.SIGALRM, file=2, chain=True)
+        signal.alarm(timeout - 1)
         endpoints = [f"127.0.0.1:{port}" for port in ports[1:]]
         if len(endpoints) > 1:
             os.environ.update(
@@ -83,7 +101,7 @@ def job(count, work, *, meanwhile=None, grace=0.3, timeout=240):
         paths = [Path(results, str(rank)) for rank in range(count)]
         for rank in range(count):
             if not (pid := os.fork()):
-                _be_rank(rank, ports, pids[0] if pids else 0, work, paths[rank])
+                _be_rank(rank, ports, pids[0] if pids else 0, work, paths[rank], timeout)
             pids.append(pid)
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pids[0])
@@ -97,13 +115,8 @@ def job(count, work, *, meanwhile=None, grace=0.3, timeout=240):
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     statuses[pid] = os.waitstatus_to_exitcode(status)
-                    deadline = min(deadline, time.monotonic() + grace) if statuses[pid] < 0 else deadline
+                    if statuses[pid]:
+                        deadline = min(deadline, time.monotonic() + (grace if statuses[pid] < 0 else 30))
             time.sleep(0.005)
         outcomes = [pickle.loads(data) if path.exists() and (data := path.read_bytes()) else None for path in paths]
     return [Ended(statuses[pid], outcome) for pid, outcome in zip(pids, outcomes, strict=True)]
-
-
-if __name__ == "__main__":
-    module, function, folder = sys.argv[1:]
-    result = getattr(importlib.import_module(module), function)(Path(folder))
-    Path(folder, "result.pickle").write_bytes(pickle.dumps(result))

@@ -1,6 +1,7 @@
 """The layouts under test, and runs on them that can be compared with each other."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from paddle.distributed.sharding import group_sharded_parallel
 from paddlenlp import trainer as stock
 
 from tests.kit import data, runs, wholes
-from tests.kit.forks import job
+from tests.kit.forks import attempt, on_ranks
 
 GLOBAL_BATCH = 12
 # Stage 3 would slice no weight of a tiny model.
@@ -26,6 +27,7 @@ class Layout(NamedTuple):
         sharing = [value for name, value in self.flags.items() if name in _SHARE_SAMPLES]
         data_ranks = self.ranks // int(np.prod(sharing))
         accumulation = self.flags.get("pipeline_parallel_degree", 2 if data_ranks == 2 else 1)
+        accumulation = self.flags.get("gradient_accumulation_steps", accumulation)
         size = GLOBAL_BATCH // data_ranks // accumulation
         return {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation} | self.flags
 
@@ -81,9 +83,8 @@ LAYOUTS = {
 
 def on_layout(layout, work):
     """`work(layout)` returns a dict. This is one too, with a list of the ranks' values for each key."""
-    ended = job(layout.ranks, functools.partial(work, layout))
-    assert all(rank.status == 0 for rank in ended), (layout, [rank for rank in ended if rank.status])
-    return {key: [rank.result[key] for rank in ended] for key in ended[0].result}
+    results = on_ranks(layout.ranks, work, layout)
+    return {key: [result[key] for result in results] for key in results[0]}
 
 
 # Nothing that layouts do differently: stage 3 decays no sliced weight, and a pipeline's norm counts a tied one twice.
@@ -99,6 +100,10 @@ def train(out, layout, source=None, **options):
         def on_train_begin(self, args, state, control, **kwargs):
             result.states = {"start": wholes.local_state(result.trainer)}
 
+        def on_train_end(self, args, state, control, **kwargs):
+            if args.load_best_model_at_end:
+                result.states["end"] = wholes.local_state(result.trainer)
+
         def on_save(self, args, state, control, **kwargs):
             result.states[state.global_step] = wholes.local_state(result.trainer)
 
@@ -110,7 +115,8 @@ def train(out, layout, source=None, **options):
     }
     options = defaults | layout.options() | options
     result = runs.build(out, callbacks=[Keep, *options.pop("callbacks", ())], init_seed=5 if source else 0, **options)
-    result.train_loss = result.trainer.train(source and source / f"checkpoint-{SAVED_AT}").training_loss
+    with runs.warnings_into(result.warnings):
+        result.train_loss = result.trainer.train(source and source / f"checkpoint-{SAVED_AT}").training_loss
     return result
 
 
@@ -136,3 +142,36 @@ def assert_moved(resumed, unbroken):
     assert samples[0] == {(step, index) for step, index in samples[1] if step >= SAVED_AT}
     mean_losses = [np.mean([rank.train_loss for rank in run]) for run in (resumed, unbroken)]
     assert mean_losses[0] == pytest.approx(mean_losses[1], rel=1e-6)
+
+
+def _train(layout, out, source, options):
+    return train(out, layout, source, **options)
+
+
+def trained(layout, out, source=None, **options):
+    """`train` on the layout's ranks."""
+    return on_ranks(layout.ranks, _train, layout, out, source, options)
+
+
+def _refusal(layout, out, source, options):
+    return attempt(lambda: train(out, layout, source, **options))
+
+
+def refusal(layout, out, source, **options):
+    """The error that all of the layout's ranks get."""
+    errors = on_ranks(layout.ranks, _refusal, layout, out, source, options)
+    assert len({re.sub(r"On rank \d+: ", "", error) for error in errors}) == 1, errors
+    return errors[0]
+
+
+def _twice(layout, out, options):
+    return train(out, layout, **options), train(out.with_name("again"), layout, out, **options)
+
+
+def assert_travels(folder, first, *others, check=assert_moved, **options):
+    """A run resumes exactly on `first`, and moves from there to each of `others`. Returns the unbroken run."""
+    unbroken, resumed = zip(*on_ranks(first.ranks, _twice, first, folder / "unbroken", options), strict=True)
+    assert_exact(resumed, unbroken)
+    for index, layout in enumerate(others):
+        check(trained(layout, folder / f"moved-{index}", folder / "unbroken", **options), unbroken)
+    return unbroken

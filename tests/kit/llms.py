@@ -5,6 +5,8 @@ from paddle.distributed import fleet
 from paddlenlp import transformers
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
+from paddle_resume import ShardingIO
+
 SIZES = {
     "vocab_size": 32,
     "hidden_size": 16,
@@ -36,11 +38,7 @@ def _build(family, *, virtual=1, **changes):
         tracker = fleet.meta_parallel.get_rng_state_tracker()
         tracker.add("model_parallel_rng", int(paddle.randint(1000, 10**6, [])) + config.tensor_parallel_rank)
     config.virtual_pp_degree = virtual if pipelined else 1
-    model = getattr(transformers, f"{family}ForCausalLM{'Pipe' * pipelined}")(config)
-    if pipelined:
-        # These models draw their weights after Fleet has made the tied ones equal.
-        model._synchronize_shared_weights()
-    return model
+    return getattr(transformers, f"{family}ForCausalLM{'Pipe' * pipelined}")(config)
 
 
 def llama(**changes):
@@ -57,11 +55,36 @@ def gpt(dropout=0.0, **changes):
     )
 
 
+def qwen2_moe():
+    # Its gate counts on older Paddles, in which the sum of int32 is int32.
+    paddle.cumsum = lambda x, axis=None, dtype=None: paddle.tensor.cumsum(x, axis, dtype or x.dtype)
+    sizes = {"num_experts": 4, "moe_intermediate_size": 6, "shared_expert_intermediate_size": 6}
+    model = _build("Qwen2Moe", num_key_value_heads=2, num_experts_per_tok=2, pad_token_id=0, **sizes)
+    for layer in model.qwen2_moe.layers:
+        # It starts as a constant, which leaves the routing to rounding.
+        layer.mlp.gate.weight.set_value(paddle.randn(layer.mlp.gate.weight.shape))
+        # Paddle 3.3 lets a gradient of ones through the boolean mask, whatever the batch size.
+        layer.mlp.gate.register_forward_post_hook(lambda gate, inputs, out: (*out[:2], out[2].detach(), *out[3:]))
+    average_expert_gradients(model, layer.mlp.expert_parallel_degree)
+    return model
+
+
+def average_expert_gradients(model, degree):
+    """An expert gets the sum of the ranks' gradients, and all else their mean. That would differ between degrees."""
+
+    def average(gradient):
+        gradient.detach().scale_(1 / degree)
+
+    for parameter in model.parameters():
+        if getattr(parameter, "no_sync", False):
+            parameter.register_hook(average)
+
+
 def lora(base_folder):
     """An adapter on every kind of parallel layer, over a base that a folder gives on any layout."""
-    from paddle_resume import ShardingIO
-
     base = llama(**FUSED)
     ShardingIO(base).load(base_folder, weights_only=True)
     targets = [".*qkv_proj.*", ".*gate_up_fused_proj.*", ".*down_proj.*"]
-    return LoRAModel(base, LoRAConfig(target_modules=targets, r=2, lora_dropout=0.0, dtype="float32"))
+    model = LoRAModel(base, LoRAConfig(target_modules=targets, r=2, lora_dropout=0.0, dtype="float32"))
+    model.mark_only_lora_as_trainable()
+    return model

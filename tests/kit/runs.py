@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import logging
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class Result:
     train_loss: float = 0.0
     trainer: object = None
     states: dict = field(default_factory=dict)  # kept by `layouts.train`
+    warnings: list = field(default_factory=list)
 
     def __getstate__(self):
         return vars(self) | {"trainer": None}
@@ -50,6 +52,10 @@ class Result:
     @property
     def seen(self):
         return [index for _, batch in self.batches for index in batch]
+
+
+def _indices(column):
+    return (column[:, 0] if column.ndim > 1 else column).tolist()
 
 
 class Recorder(stock.TrainerCallback):
@@ -60,7 +66,7 @@ class Recorder(stock.TrainerCallback):
         self.result.first_step = state.global_step
 
     def on_load_data_end(self, args, state, control, inputs, **kwargs):
-        self.result.batches.append((state.global_step, inputs.pop("index").tolist()))
+        self.result.batches.append((state.global_step, _indices(inputs.pop("index"))))
         self.result.inputs.append(next(iter(inputs.values())).numpy())
 
     def on_step_end(self, args, state, control, optimizer, **kwargs):
@@ -69,6 +75,17 @@ class Recorder(stock.TrainerCallback):
     def on_log(self, args, state, control, logs, **kwargs):
         kept = {key: logs[key] for key in ("loss", "eval_loss", "learning_rate", "progress_or_epoch") if key in logs}
         self.result.logs.append((state.global_step, kept))
+
+
+@contextlib.contextmanager
+def warnings_into(messages):
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("PaddleNLP").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("PaddleNLP").removeHandler(handler)
 
 
 def weights_of(model):
@@ -130,7 +147,8 @@ def run(out, resume=NO_ARGUMENT, **options):
         options.setdefault("init_seed", next(_model_seeds))
     result = build(out, **options)
     trainer = result.trainer
-    output = trainer.train() if resume is NO_ARGUMENT else trainer.train(resume_from_checkpoint=resume)
+    with warnings_into(result.warnings):
+        output = trainer.train() if resume is NO_ARGUMENT else trainer.train(resume_from_checkpoint=resume)
     result.train_loss = output.training_loss
     result.weights = weights_of(trainer.model)
     result.moments = moments_of(trainer.model, trainer.optimizer)

@@ -1,5 +1,6 @@
 """Putting ranks' tensors together, in a way that owes nothing to our pieces."""
 
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -23,10 +24,18 @@ def _optimizer_tensors(optimizer):
                 )
 
 
+def _whole_name(model, name):
+    if match := hasattr(model, "first") and hasattr(model, "stack") and re.match(r"experts\.(\d+)(.*)", name):
+        return f"experts.{model.first + int(match[1])}{match[2]}"
+    if match := re.match(r"(\d+)\.(\d+)(.*)", name):  # a virtual stage's first layer, and the place in that stage
+        return f"{int(match[1]) + int(match[2])}{match[3]}"
+    return name
+
+
 def local_state(trainer):
     """One rank's weights and optimizer state, for `put_together`."""
     model = getattr(trainer.model, "model", None) if hasattr(trainer.model, "lora_config") else trainer.model
-    tensors = model.state_dict()
+    tensors = {_whole_name(model, name): tensor for name, tensor in model.state_dict().items()}
     if hasattr(trainer.model, "lora_config"):
         tensors = {name: tensor for name, tensor in tensors.items() if "lora" in name}
     names = {tensor.name: name for name, tensor in reversed(tensors.items())}
@@ -59,12 +68,16 @@ def local_state(trainer):
         merges = {
             name: _merge_options(model, name, tensors[name]) for name in names.values() if tensors[name].is_distributed
         }
+    if getattr(model, "stack", None) is not None:
+        seat, merges = (model.first, seat[1]), {"stack": (0, 1)}
     return seat, arrays, {name: tensors[name].shape for name in names.values()}, merges
 
 
 def _merge_options(model, name, tensor):
     """The axis and the number of fused blocks, from PaddleNLP's table for the weight or for the adapter's base."""
-    actions = model._get_tensor_parallel_mappings(model.config, is_split=False) if hasattr(model, "config") else {}
+    if hasattr(tensor, "true_split"):
+        return tensor.true_split
+    actions = model._get_tensor_parallel_mappings(model.config, is_split=False)
     base = name.replace("lora_B", "weight")
     keys = ConversionMixin._resolve_prefix_keys(actions.keys(), [base], ignore_error=True)
     options = actions[next(iter(keys))].keywords if keys else {}

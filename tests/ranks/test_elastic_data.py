@@ -13,8 +13,7 @@ from paddlenlp.trainer import trainer as host
 from paddle_resume import Trainer
 from paddle_resume.state import topology
 from tests.kit import data, models
-from tests.kit.forks import in_new_process, job
-from tests.kit.jobs import attempt
+from tests.kit.forks import attempt, in_new_process, job
 from tests.kit.runs import assert_exact, run
 
 LENGTH = 90

@@ -10,7 +10,7 @@ from paddle_resume import ShardingIO
 from paddle_resume.state.tensors import SMALL
 from tests.kit import models
 from tests.kit.files import saved_tensors
-from tests.kit.jobs import attempt, on_ranks
+from tests.kit.forks import attempt, on_ranks
 from tests.kit.runs import assert_exact, assert_same_tensors, run
 
 CASES = [(numbering, background) for numbering in ("global", "per rank") for background in (False, True)]
@@ -86,7 +86,7 @@ def test_large_replicas_that_clipping_drove_apart_are_noticed(job):
     saved = saved_tensors(job[0] / "clipped/checkpoint-5")
     assert saved["shared.0.weight"].size > SMALL
     assert saved["shared.0.weight@rank1"].tobytes() == job[1][1]["clipped"][0].weights["shared.0.weight"].tobytes()
-    assert "differs between ranks" in next(job[0].glob("logs-*/workerlog.1")).read_text()
+    assert any("differs between ranks" in warning for warning in job[1][1]["clipped"][0].warnings)
     assert saved_tensors(job[0] / "one element/checkpoint-0")["shared.0.weight@rank1"].sum() == 1
 
 

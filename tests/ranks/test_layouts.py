@@ -6,11 +6,18 @@
 import itertools
 import os
 from functools import partial
+from unittest import mock
 
+import paddle
+import paddle.distributed as dist
+import psutil
 import pytest
 
-from tests.kit import llms
-from tests.kit.forks import in_new_process
+from paddle_resume import ShardingIO
+from paddle_resume.state import relay
+from paddle_resume.store.manifest import BLOCK_SIZE
+from tests.kit import llms, runs
+from tests.kit.forks import on_ranks
 from tests.kit.layouts import LAYOUTS, assert_exact, assert_moved, on_layout, train, whole
 
 ONE = "one process"
@@ -52,7 +59,7 @@ def visit_all(folder):
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
-    return in_new_process(visit_all, tmp_path_factory.mktemp("layouts"))
+    return visit_all(tmp_path_factory.mktemp("layouts"))
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -64,3 +71,32 @@ def test_a_layout_resumes_bit_for_bit_on_itself(found, name):
 def test_a_checkpoint_moves(found, source, target):
     assert len(whole(found[source], 2)) == 5 * 14, "weights, two moments and two powers"
     assert_moved(found[source, target], found[source])
+
+
+def varied_model(seed):
+    """Tensors of each size and type that take another way from rank to rank."""
+    paddle.seed(seed)
+    model = paddle.nn.Sequential(*(paddle.nn.Linear(700, 700) for _ in range(12)))
+    model[0].to(dtype="bfloat16")
+    for dtype in ("int64", "bool", "float64"):
+        model.register_buffer(f"of_{dtype}", paddle.randint(0, 2, [2_500_000]).astype(dtype))
+    return model
+
+
+def load_and_count(folder):
+    dist.init_parallel_env()
+    ShardingIO(varied_model(0)).save(folder, 1)
+    model = varied_model(1 + dist.get_rank())
+    before = psutil.Process().io_counters().read_chars
+    with mock.patch.object(relay, "broadcast"):  # sockets count as reads
+        ShardingIO(model).load(folder, weights_only=True)
+    read = psutil.Process().io_counters().read_chars - before
+    ShardingIO(model).load(folder, weights_only=True)
+    runs.assert_same_tensors(runs.weights_of(model), runs.weights_of(varied_model(0)))
+    return read
+
+
+def test_one_rank_reads_a_replica_and_passes_it_on(tmp_path):
+    read = on_ranks(3, load_and_count, tmp_path)
+    saved = sum(path.stat().st_size for path in tmp_path.glob("checkpoint-1/model-*"))
+    assert saved <= sum(read) <= saved + 4 * BLOCK_SIZE, "two ranks may share the block at which their runs meet"

@@ -19,7 +19,7 @@ from paddle_resume import get_last_checkpoint
 from paddle_resume.store import staging
 from tests.kit import data, models
 from tests.kit.files import flip_bit, saved_tensors
-from tests.kit.jobs import attempt, on_ranks
+from tests.kit.forks import attempt, on_ranks
 from tests.kit.runs import (
     assert_close_tensors,
     assert_exact,

@@ -172,3 +172,15 @@ def test_wrong_use_is_named(tmp_path):
     model.register_buffer("wide", paddle.ones([1]).astype("complex128"))
     with pytest.raises(UnsupportedError, match="wide has the type complex128"):
         io.save(tmp_path, 3)
+
+
+@pytest.mark.parametrize(("saved_on", "loaded_on"), [(False, False), (False, True), (True, False), (True, True)])
+def test_a_loss_scaler_may_be_disabled_on_either_side(tmp_path, monkeypatch, saved_on, loaded_on):
+    with monkeypatch.context() as patch:
+        patch.setattr(paddle.base.libpaddle.Place, "is_gpu_place", lambda place: True)
+        first, second = paddle.amp.GradScaler(saved_on, 8.0), paddle.amp.GradScaler(loaded_on, 64.0)
+    model = paddle.nn.Linear(2, 2)
+    ShardingIO(model, scaler=first).save(tmp_path, 1)
+    ShardingIO(model, scaler=second).load(tmp_path)
+    assert second.is_enable() == loaded_on
+    assert not loaded_on or float(second.state_dict()["scale"]) == (8 if saved_on else 64)

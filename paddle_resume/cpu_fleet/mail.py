@@ -1,0 +1,67 @@
+"""Send and receive for pipelines of more than two stages.
+
+Paddle tags a gloo message with a count of the group's operations. That differs between a middle stage and
+its neighbours, which then wait for ever. These messages go through the group's store.
+"""
+
+import base64
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+
+class _Task(NamedTuple):
+    wait: Callable[[], None]
+
+
+class _Mailbox:
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store = store
+        self._rank = rank
+        self._counts: Counter[tuple[int, int]] = Counter()
+
+    def _next_key(self, source: int, target: int) -> str:
+        self._counts[source, target] += 1
+        return f"paddle_resume/mail/{source}/{target}/{self._counts[source, target]}"
+
+    def send(self, tensor: paddle.Tensor, target: int, sync_op: bool = True) -> _Task:
+        self._store.set(self._next_key(self._rank, target), base64.b64encode(tensor.numpy().tobytes()).decode())
+        return _Task(lambda: None)
+
+    def recv(self, tensor: paddle.Tensor, source: int, sync_op: bool = True) -> _Task:
+        key = self._next_key(source, self._rank)
+
+        @functools.cache
+        def fetch() -> None:
+            array = np.frombuffer(base64.b64decode(self._store.get(key)), tensor.numpy().dtype)
+            self._store.set(key, "-")  # a store cannot delete
+            tensor.detach().copy_(paddle.to_tensor(array.reshape(tensor.shape)), True)
+
+        if sync_op:
+            fetch()
+        return _Task(fetch)
+
+
+_mailboxes: dict[Any, _Mailbox] = {}
+
+
+def register(group: Any, store: Any) -> None:
+    if group.size() > 2:
+        _mailboxes[group] = _Mailbox(store, group.rank())
+
+
+def patch() -> None:
+    for name in ("send", "recv"):
+        setattr(core.ProcessGroupGloo, name, _by_mail(name, getattr(core.ProcessGroupGloo, name)))
+
+
+def _by_mail(name: str, direct: Callable[..., Any]) -> Callable[..., Any]:
+    def call(group: Any, *args: Any) -> Any:
+        return getattr(_mailboxes[group], name)(*args) if group in _mailboxes else direct(group, *args)
+
+    return call
