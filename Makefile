@@ -13,7 +13,7 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo bench test test-kills test-moves test-quick lint lock
+.PHONY: demo bench bench-scale test test-kills test-moves test-quick lint lock
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -30,6 +30,9 @@ test-moves: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/bench.py
+
+bench-scale: $(VENV)/.installed
+	$(BIN)/python benchmarks/scale.py
 
 test-quick: $(VENV)/.installed
 	$(BIN)/python -m pytest tests/pure

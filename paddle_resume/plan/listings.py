@@ -13,10 +13,15 @@ from paddle_resume.plan.pieces import Piece
 
 
 class Bundle(Struct, frozen=True, eq=False):
-    """Pieces that tend to have the same holders."""
+    """Pieces of one kind, which tend to have the same holders."""
 
     pieces: tuple[Piece, ...]
-    may_drift: bool = False  # they look replicated, but nothing keeps them equal
+    nbytes: int
+    may_drift: bool  # they look replicated, but nothing keeps them equal
+
+    @property
+    def of_experts(self) -> bool:
+        return self.pieces[0].expert is not None
 
 
 Listing = Sequence[Bundle]
@@ -33,7 +38,10 @@ def bundled(pieces: Sequence[Piece], may_drift: Sequence[bool]) -> tuple[list[Bu
     for position, (piece, drifts) in enumerate(zip(pieces, may_drift, strict=True)):
         groups[not drifts, kind_of(piece)].append(position)
     ordered = sorted(groups.items())
-    listing = [Bundle(tuple(pieces[at] for at in positions), not steady) for (steady, _), positions in ordered]
+    listing = []
+    for (steady, _), positions in ordered:
+        members = tuple(pieces[at] for at in positions)
+        listing.append(Bundle(members, sum(piece.nbytes for piece in members), not steady))
     return listing, [at for _, positions in ordered for at in positions]
 
 

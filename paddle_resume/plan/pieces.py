@@ -67,15 +67,11 @@ class Piece(Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
     part: str = ""  # names a shard that has no place in a whole, and so is a tensor of its own
 
     def __post_init__(self) -> None:
-        if self.dtype not in ITEM_SIZES:
-            raise ValueError(f"{self.key} has the unknown type {self.dtype!r}")
-        if len(self.shape) > MAX_DIMENSIONS or len(self.boxes) > MAX_BOXES:
-            raise ValueError(f"{self.key} has over {MAX_DIMENSIONS} dimensions or over {MAX_BOXES} boxes")
-        if min(self.shape, default=0) < 0:
-            raise ValueError(f"{self.key} has the shape {list(self.shape)}")
-        if self.boxes and not _boxes_fit(self.shape, self.boxes, self.axis):
-            raise ValueError(f"the boxes of {self.key} leave it, or do not join along axis {self.axis}")
-        if self.span and not 0 <= self.span[0] <= self.span[1] <= prod(self.local_shape):
+        try:
+            size = _local_size(self.dtype, self.shape, self.boxes, self.axis)
+        except ValueError as error:
+            raise ValueError(f"{self.key} {error}") from None
+        if self.span and not 0 <= self.span[0] <= self.span[1] <= size:
             raise ValueError(f"the span of {self.key} leaves its local tensor")
 
     @property
@@ -92,7 +88,8 @@ class Piece(Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
 
     @property
     def nbytes(self) -> int:
-        return prod(self.stored_shape) * ITEM_SIZES[self.dtype]
+        size = self.span[1] - self.span[0] if self.span else _local_size(self.dtype, self.shape, self.boxes, self.axis)
+        return size * ITEM_SIZES[self.dtype]
 
     @property
     def is_whole(self) -> bool:
@@ -105,6 +102,18 @@ class Piece(Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
 
 # A model's layers repeat a few shapes, so these are asked the same thing many times.
 @lru_cache(4096)
+def _local_size(dtype: str, shape: Shape, boxes: tuple[Box, ...], axis: int) -> int:
+    if dtype not in ITEM_SIZES:
+        raise ValueError(f"has the unknown type {dtype!r}")
+    if len(shape) > MAX_DIMENSIONS or len(boxes) > MAX_BOXES:
+        raise ValueError(f"has over {MAX_DIMENSIONS} dimensions or over {MAX_BOXES} boxes")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"has the shape {list(shape)}")
+    if boxes and not _boxes_fit(shape, boxes, axis):
+        raise ValueError(f"has boxes that leave it, or do not join along axis {axis}")
+    return prod(joined_shape(boxes, axis) if boxes else shape)
+
+
 def _boxes_fit(shape: Shape, boxes: tuple[Box, ...], joined: int) -> bool:
     if not 0 <= joined < len(shape) or any(not len(box.offset) == len(box.shape) == len(shape) for box in boxes):
         return False

@@ -1,7 +1,7 @@
 """Who writes which piece."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,27 +35,36 @@ class Share:
 
 
 def plan_writes(listings: Sequence[Listing], rank: int) -> Share:
-    """Give each piece to one of its holders, with the bytes balanced over the ranks. Returns the share of `rank`."""
+    """Give each piece to one of its holders, with the bytes balanced over the ranks. Returns the share of `rank`.
+
+    Each rank checks the coverage of some of the tensors, so all must stop if one raises.
+    """
     starts: dict[Bundle, dict[int, int]] = defaultdict(dict)  # for each holder, where in its listing the bundle starts
     for holder, listing in enumerate(listings):
         start = 0
         for bundle in listing:
             starts[bundle][holder] = start
             start += len(bundle.pieces)
-    ambiguous = ambiguous_experts(piece for bundle in starts for piece in bundle.pieces)
-    homes: dict[Piece, dict[Bundle, int]] = defaultdict(dict)
-    for bundle in starts:
-        for index, piece in enumerate(bundle.pieces):
-            homes[identified(piece, ambiguous)][bundle] = index
+    stored = _as_stored(starts)
+    _check_coverage(stored.values(), rank, len(listings))
 
-    if fault := first_coverage_fault(homes):
-        raise SaveError(f"Cannot save: {fault}. Every rank must build the same model and optimizer.")
+    # With sharding, nearly all bundles are private, and other ranks need only their size.
+    share, loads = Share(), [0] * len(listings)
+    repeated = _repeated(stored.values())
+    homes: dict[Piece, dict[Bundle, int]] = defaultdict(dict)
+    for bundle, pieces in stored.items():
+        if len(starts[bundle]) == 1 and repeated.isdisjoint(pieces):
+            loads[next(iter(starts[bundle]))] += bundle.nbytes
+            if rank in starts[bundle]:
+                share.writes.update(enumerate(pieces, starts[bundle][rank]))
+        else:
+            for index, piece in enumerate(pieces):
+                homes[piece][bundle] = index
 
     def site(piece: Piece, holder: int) -> Site:
         bundle = next(bundle for bundle in homes[piece] if holder in starts[bundle])
         return Site(holder, starts[bundle][holder] + homes[piece][bundle])
 
-    share, loads = Share(), [0] * len(listings)
     replicas = []
     for piece, bundles in homes.items():
         holders = (
@@ -78,6 +87,29 @@ def plan_writes(listings: Sequence[Listing], rank: int) -> Share:
         elif rank == writer:
             share.writes[site(piece, rank).position] = piece
     return share
+
+
+def _as_stored(bundles: Collection[Bundle]) -> dict[Bundle, Sequence[Piece]]:
+    ambiguous = ambiguous_experts(piece for bundle in bundles if bundle.of_experts for piece in bundle.pieces)
+    return {
+        bundle: [identified(piece, ambiguous) for piece in bundle.pieces] if bundle.of_experts else bundle.pieces
+        for bundle in bundles
+    }
+
+
+def _repeated(groups: Iterable[Sequence[Piece]]) -> set[Piece]:
+    seen: set[Piece] = set()
+    repeated: set[Piece] = set()
+    for pieces in groups:
+        repeated |= seen.intersection(pieces)
+        seen.update(pieces)
+    return repeated
+
+
+def _check_coverage(groups: Collection[Sequence[Piece]], rank: int, world_size: int) -> None:
+    names = set(sorted({piece.name for pieces in groups for piece in pieces})[rank::world_size])
+    if fault := first_coverage_fault({piece: None for pieces in groups for piece in pieces if piece.name in names}):
+        raise SaveError(f"Cannot save: {fault}. Every rank must build the same model and optimizer.")
 
 
 def first_coverage_fault(pieces: Iterable[Piece]) -> str | None:

@@ -43,9 +43,11 @@ class Planner:
         """The tensors and the encoded values that this rank writes."""
         pieces = [live.piece for live in lives]
         if any(ranks.gather(pieces != self._pieces)):
-            listing, self._order = listings.bundled(pieces, list(map(self._may_drift, lives)))
-            self._share = plan_writes(exchanged(listing), ranks.rank())
-            self._pieces = pieces
+            listing, order = listings.bundled(pieces, list(map(self._may_drift, lives)))
+            everyones = exchanged(listing)
+            with ranks.together():
+                share = plan_writes(everyones, ranks.rank())
+            self._pieces, self._order, self._share = pieces, order, share
         lives = [lives[at] for at in self._order]
 
         all_digests, all_named = zip(*ranks.gathered(lambda: self._digests(lives, blobs)), strict=True)

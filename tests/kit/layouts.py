@@ -47,6 +47,10 @@ PIPELINE = {
 }
 
 
+def pipelined(option):
+    return PIPELINE | {"pipeline_parallel_config": f"{PIPELINE['pipeline_parallel_config']} {option}"}
+
+
 def sharded(stage, config="", **more):
     main_grad = MAIN_GRAD if "split_param" in config else {}
     return {"sharding": f"stage{stage}", "sharding_parallel_config": config} | main_grad | more
@@ -67,12 +71,8 @@ LAYOUTS = {
     "split_param, overlap": Layout(2, sharded(1, "split_param enable_stage1_overlap enable_stage1_allgather_overlap")),
     "data x stage 1": Layout(4, sharded(1, sharding_parallel_degree=2)),
     "stage 2, overlap": Layout(2, sharded(2, "enable_stage2_overlap")),
-    "pipeline x split_param, overlap": Layout(
-        4,
-        sharded(1, "split_param")
-        | PIPELINE
-        | {"pipeline_parallel_config": PIPELINE["pipeline_parallel_config"] + " enable_sharding_comm_overlap"},
-    ),
+    "pipeline x split_param, overlap": Layout(4, sharded(1, "split_param") | pipelined("enable_sharding_comm_overlap")),
+    "data x pipeline": Layout(4, PIPELINE),
     "stage 1, broadcast overlap": Layout(2, sharded(1, "enable_stage1_broadcast_overlap")),
     "tensor x stage 1": Layout(4, TENSOR | sharded(1)),
     "data x stage 3": Layout(4, sharded(3, sharding_parallel_degree=2)),

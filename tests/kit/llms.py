@@ -2,6 +2,7 @@
 
 import paddle
 from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.sequence_parallel_utils import register_sequence_parallel_allreduce_hooks
 from paddlenlp import transformers
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
@@ -25,7 +26,7 @@ def groups():
     return getattr(fleet.fleet, "_hcg", None)
 
 
-def _build(family, *, virtual=1, **changes):
+def _build(family, *, virtual=1, splits_sequences=False, **changes):
     config = getattr(transformers, f"{family}Config")(**SIZES | changes)
     for name in FUSED.keys() & changes.keys():  # the constructor drops these
         setattr(config, name, changes[name])
@@ -35,10 +36,14 @@ def _build(family, *, virtual=1, **changes):
         config.tensor_parallel_rank = groups().get_model_parallel_rank()
         pipelined = groups().get_pipe_parallel_world_size() > 1
     if config.tensor_parallel_degree > 1:
+        config.sequence_parallel = splits_sequences
         tracker = fleet.meta_parallel.get_rng_state_tracker()
         tracker.add("model_parallel_rng", int(paddle.randint(1000, 10**6, [])) + config.tensor_parallel_rank)
     config.virtual_pp_degree = virtual if pipelined else 1
-    return getattr(transformers, f"{family}ForCausalLM{'Pipe' * pipelined}")(config)
+    model = getattr(transformers, f"{family}ForCausalLM{'Pipe' * pipelined}")(config)
+    if config.sequence_parallel:
+        register_sequence_parallel_allreduce_hooks(model, 1, False)
+    return model
 
 
 def llama(**changes):

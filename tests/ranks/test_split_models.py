@@ -28,6 +28,7 @@ TENSOR_MODELS = {
         TENSOR_4,
     ),
     "Llama, a vocabulary that stays whole": (partial(llms.llama, vocab_size=33), ONE),
+    "Llama, sequence parallel": (partial(llms.llama, splits_sequences=True), ONE),
     "Qwen2": (partial(llms.qwen2, tie_word_embeddings=True), ONE),
     "Qwen2, fused": (partial(llms.qwen2, **llms.FUSED), ONE),
     "GPT": (llms.gpt, ONE),
