@@ -2,6 +2,7 @@
 
 import sys
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import paddle.distributed as dist
@@ -11,15 +12,13 @@ from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 from paddle_resume import ShardingIO, Trainer, TrainingArguments, cpu_fleet
 from paddle_resume.store.tensor_file import BlockReader
 
-
-def flags(layout: str) -> dict[str, Any]:
-    main_grad = {"bf16": True, "fp16_opt_level": "O1", "amp_master_grad": True}  # the CPU stays in float32
-    return {
-        "stage 1": {"sharding": "stage1"},
-        "split_param": {"sharding": "stage1", "sharding_parallel_config": "split_param", **main_grad},
-        "stage 3": {"sharding": "stage3"},
-        "tensor": {"tensor_parallel_degree": dist.get_world_size()},
-    }[layout]
+MAIN_GRAD = {"bf16": True, "fp16_opt_level": "O1", "amp_master_grad": True}  # the CPU stays in float32
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "stage 1": {"sharding": "stage1"},
+    "split_param": {"sharding": "stage1", "sharding_parallel_config": "split_param", **MAIN_GRAD},
+    "stage 3": {"sharding": "stage3"},
+    "tensor": {"tensor_parallel_degree": dist.get_world_size()},
+}
 
 
 def measure_loads(folder: str) -> None:
@@ -29,23 +28,30 @@ def measure_loads(folder: str) -> None:
         sizes.append(out.size)
         read_block(reader, file, index, out)
 
-    def measured(io: ShardingIO, *args: Any, **options: Any) -> Any:
+    def measured(io: Any, *args: Any, **options: Any) -> Any:
         reset_peak()
+        before = memory()
         restored = load(io, *args, **options)
-        extra = memory("VmHWM") - memory()
+        extra = memory("VmHWM") - max(before, memory())
         state = io._state
         held = sum(live.piece.nbytes for live in state.weights() + state.optimizer_state().listing())
         report(f"{folder}/rank-{dist.get_rank()}.json", held=held, read=sum(sizes), **{"extra memory": extra})
         return restored
 
-    ShardingIO.load, BlockReader._read_block = measured, counted
+    mock.patch.object(ShardingIO, "load", measured).start()
+    mock.patch.object(BlockReader, "_read_block", counted).start()
 
 
 def main(folder: str, layout: str, mode: str) -> None:
     cpu_fleet.enable()
     measure_loads(folder)
-    quiet = {"report_to": "none", "disable_tqdm": True, "device": "cpu", "per_device_train_batch_size": 1}
-    args = TrainingArguments(folder, max_steps=1, save_steps=1, **quiet, **flags(layout))
+    quiet: dict[str, Any] = {
+        "report_to": "none",
+        "disable_tqdm": True,
+        "device": "cpu",
+        "per_device_train_batch_size": 1,
+    }
+    args = TrainingArguments(folder, max_steps=1, save_steps=1, **quiet, **LAYOUTS[layout])
     split = {"tensor_parallel_degree": args.tensor_parallel_degree, "tensor_parallel_rank": args.tensor_parallel_rank}
     config = LlamaConfig(**SIZES["large"], **split, num_attention_heads=8, tensor_parallel_output=False)
     samples = [{"input_ids": np.arange(8), "labels": np.arange(8)}] * 8

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from giants import Job, pieces
 
@@ -28,7 +29,7 @@ JOBS = [
     (Job("70B dense", "stage 3", 128), Job("70B dense", "stage 3", 1024)),
     (Job("600B MoE", "split_param", 128, pipeline=8, experts=16), Job("600B MoE", "split_param", 1024, 1, 8, 32)),
 ]
-MOVES = [("stage 1", "stage 1"), ("split_param", "split_param"), ("stage 3", "stage 3"), ("tensor", "tensor")]
+MOVED = ["stage 1", "split_param", "stage 3", "tensor"]
 
 
 def _encoded(held: list[Piece]) -> list[bytes]:
@@ -57,7 +58,14 @@ def _stored(everyones: list[list[listings.Bundle]]) -> list[manifest.Stored]:
 def _manifest(job: Job, stored: list[manifest.Stored]) -> bytes:
     sizes = {each.file: each.offset + each.piece.nbytes for each in stored}
     files = {name: manifest.File(size, ("0" * 16,) * -(-size // manifest.BLOCK_SIZE)) for name, size in sizes.items()}
-    head = {"sequence": 1, "global_step": 1, "saved_at": "", "optimizer": "AdamW", "metadata": {}, "side_files": {}}
+    head: dict[str, Any] = {
+        "sequence": 1,
+        "global_step": 1,
+        "saved_at": "",
+        "optimizer": "AdamW",
+        "metadata": {},
+        "side_files": {},
+    }
     return manifest.encode(manifest.Manifest(**head, layout=Layout(job.ranks), files=files, pieces=tuple(stored)))
 
 
@@ -89,10 +97,10 @@ def planner_row(job: Job, other: Job) -> str:
     return f"| {job.model}, {job.ranks:,} ranks: {job} | {figures} | {_files_needed(stored, other):,} of {files:,} |"
 
 
-def move_row(scratch: Path, source: str, target: str) -> str:
-    folder = scratch / source
-    launch([HERE / "move_case.py", folder, source, "save"], 2, scratch)
-    launch([HERE / "move_case.py", folder, target, "load"], 4, scratch)
+def move_row(scratch: Path, layout: str) -> str:
+    folder = scratch / layout
+    launch([HERE / "move_case.py", folder, layout, "save"], 2, scratch)
+    launch([HERE / "move_case.py", folder, layout, "load"], 4, scratch)
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(4)]
     saved = sum(path.stat().st_size for path in folder.glob("checkpoint-*/*.safetensors"))
     figures = [
@@ -101,7 +109,7 @@ def move_row(scratch: Path, source: str, target: str) -> str:
         sum(rank["read"] for rank in ranks) / saved,
         max(rank["extra memory"] / rank["held"] for rank in ranks),
     ]
-    return f"| {source} x2 to {target} x4 | {' | '.join(f'{figure:.2f}' for figure in figures)} |"
+    return f"| {layout}, 2 to 4 | {' | '.join(f'{figure:.2f}' for figure in figures)} |"
 
 
 def main() -> None:
@@ -115,14 +123,12 @@ def main() -> None:
         for small, large in JOBS:
             print(planner_row(small, large), planner_row(large, small), sep="\n", flush=True)
     if "move" in options.parts:
-        print(
-            "\n| Move | Held, to the checkpoint | Read, to held | All reads, to the checkpoint | Extra memory, to held |"
-        )
+        print("\n| Move | Held, to the checkpoint | Read, to held | All reads, to the checkpoint | Memory, to held |")
         print("| --- " * 5 + "|")
         options.output.mkdir(parents=True, exist_ok=True)
-        for move in MOVES:
+        for layout in MOVED:
             with tempfile.TemporaryDirectory(dir=options.output) as scratch:
-                print(move_row(Path(scratch).resolve(), *move), flush=True)
+                print(move_row(Path(scratch).resolve(), layout), flush=True)
 
 
 if __name__ == "__main__":
