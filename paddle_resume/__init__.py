@@ -13,6 +13,7 @@ from paddle_resume.errors import (
 )
 
 if TYPE_CHECKING:
+    from paddle_resume.offline.reader import CheckpointReader, open_checkpoint
     from paddle_resume.sharding_io import Restored, Saved, ShardingIO
     from paddle_resume.state.declarations import declare_experts, declare_split
     from paddle_resume.store.catalog import get_last_checkpoint
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "CheckpointNotFoundError",
+    "CheckpointReader",
     "DamagedCheckpointError",
     "IncompatibleCheckpointError",
     "Restored",
@@ -38,10 +40,12 @@ __all__ = [
     "declare_experts",
     "declare_split",
     "get_last_checkpoint",
+    "open_checkpoint",
 ]
 
 # Importing Paddle takes seconds, and looking at a checkpoint does not need it.
 _HOMES = {
+    "CheckpointReader": "offline.reader",
     "Restored": "sharding_io",
     "ResumeArguments": "trainer.arguments",
     "ResumeMixin": "trainer.mixin",
@@ -52,6 +56,7 @@ _HOMES = {
     "declare_experts": "state.declarations",
     "declare_split": "state.declarations",
     "get_last_checkpoint": "store.catalog",
+    "open_checkpoint": "offline.reader",
 }
 
 

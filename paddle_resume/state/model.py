@@ -72,6 +72,12 @@ class ModelState:
             first.setdefault(id(tensor), (name, tensor))
         return dict(first.values())
 
+    def aliases(self) -> dict[str, str]:
+        """Each further name of a tied weight, with its first. A load needs none of them, but an export does."""
+        first: dict[int, str] = {}
+        names = {name: first.setdefault(id(tensor), name) for name, tensor in self.state_dict().items()}
+        return {alias: name for alias, name in names.items() if alias != name}
+
     def is_base(self, tensor: paddle.Tensor) -> bool:
         return id(tensor) in self._base
 

@@ -76,6 +76,7 @@ class TrainingState:
             "optimizer": {} if optimizer is None else optimizer.global_state(),
             "without_gradient": None if optimizer is None else optimizer.without_gradient(),
             "base_model": self._base_fingerprint(),
+            "aliases": self.model.aliases(),
         }
 
     def set_values(

@@ -1,0 +1,5 @@
+import sys
+
+from paddle_resume.cli import main
+
+sys.exit(main())

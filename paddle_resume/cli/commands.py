@@ -1,0 +1,193 @@
+"""The commands, their options and their help. Each imports its work only when it runs."""
+
+from pathlib import Path
+
+import click
+
+from paddle_resume import __version__
+from paddle_resume.cli import inputs
+from paddle_resume.cli.output import Report
+
+_DEFAULT_SHARD_SIZE = "5GB"
+_DTYPES = inputs.Word(
+    "float32", "bfloat16", "float16", short={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+)
+
+# `running.main` looks for the flag itself, so that it applies to a wrong use too.
+_json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object, also for an error.")
+_path = click.argument("path", type=inputs.FOLDER)
+_run = click.argument("run", type=inputs.FOLDER)
+
+
+@click.group(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        # The Trainer's flags have underscores, and fingers remember that.
+        "token_normalize_func": lambda word: word.strip().lower().replace("_", "-"),
+    }
+)
+@click.version_option(__version__, message="paddle-resume %(version)s")
+@_json
+def command() -> None:
+    """Look into, check, compare, export and prune checkpoints, without Paddle.
+
+    RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's.
+
+    Exit status: 0 fine, 1 damaged or different, 2 wrong use.
+    """
+
+
+@command.command("list")
+@_run
+@click.option("--verify", is_flag=True, help="Read every byte, and exit with 1 if a checkpoint is damaged.")
+@_json
+def list_(run: Path, verify: bool) -> Report:
+    """Show a run's checkpoints, the last saved first.
+
+    Marks the best one, and the one that resume_from_checkpoint="auto" would take. The state comes from manifests
+    and file sizes, unless you pass --verify.
+    """
+    from paddle_resume.cli import listing
+
+    return listing.list_run(run, verify=verify)
+
+
+@command.command()
+@_path
+@click.option("--tensors", is_flag=True, help="List every tensor, with its type and its whole shape.")
+@click.option("--arguments", is_flag=True, help="Show all of the run's flags, and not only the main ones.")
+@_json
+def inspect(path: Path, tensors: bool, arguments: bool) -> Report:
+    """Show a checkpoint's progress, layout, arguments and sizes.
+
+    For a run's folder, that is its newest sound checkpoint.
+    """
+    from paddle_resume.cli import inspecting
+
+    return inspecting.inspect(path, tensors=tensors, arguments=arguments)
+
+
+@command.command()
+@_path
+@click.option("--finite", is_flag=True, help="Also fail if a tensor holds NaN or infinity.")
+@_json
+def verify(path: Path, finite: bool) -> Report:
+    """Check every byte, and name what is damaged.
+
+    Also checks that the saved pieces cover each tensor exactly once. For a run's folder, it checks all checkpoints.
+    """
+    from paddle_resume.cli import verifying
+
+    return verifying.verify(path, finite=finite)
+
+
+@command.command()
+@click.argument("a", type=inputs.FOLDER)
+@click.argument("b", type=inputs.FOLDER)
+@click.option(
+    "--tolerance",
+    type=inputs.TOLERANCE,
+    default="0",
+    help="Let elements differ by this much. By default they must be equal to the bit.",
+)
+@click.option("--weights-only", is_flag=True, help="Judge by the model's weights and buffers alone.")
+@_json
+def diff(a: Path, b: Path, tolerance: float, weights_only: bool) -> Report:
+    """Show how two checkpoints differ, whatever their layouts.
+
+    A and B are checkpoints' or runs' folders. They are different if tensors, the position in the run, the scheduler
+    or the loss scaler are. Other arguments, layouts and random number generators are shown, and do not count.
+    """
+    from paddle_resume.cli import diffing
+
+    return diffing.diff(a, b, tolerance=tolerance, weights_only=weights_only)
+
+
+@command.command()
+@_run
+@click.option("--quick", is_flag=True, help="Check only manifests and file sizes, which misses a flipped bit.")
+@_json
+def latest(run: Path, quick: bool) -> Report:
+    """Print the path of the checkpoint that "auto" would take.
+
+    As a resume does, it reads that checkpoint through and passes over damaged ones. It prints no path, and exits
+    with 1 if all are damaged, and with 2 if there is none.
+    """
+    from paddle_resume.cli import listing
+
+    return listing.latest(run, quick=quick)
+
+
+@command.command()
+@_path
+@click.argument("dest", type=inputs.FOLDER)
+@click.option(
+    "--format",
+    "form",
+    type=inputs.Word("weights", "unified"),
+    default="weights",
+    help="weights (the default) is for from_pretrained. unified is a checkpoint, with the optimizer, that the stock "
+    "Trainer resumes with --unified_checkpoint true.",
+)
+@click.option("--dtype", type=_DTYPES, help="Convert the weights, from master weights where there are any.")
+@click.option(
+    "--shard-size",
+    "--max-shard-size",
+    type=inputs.SIZE,
+    help=f"The most weights in one file, such as 2GB or 500MiB. The default is {_DEFAULT_SHARD_SIZE}.",
+)
+@click.option(
+    "--visible-cards",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="For a unified export of a GPU run: how many cards each process of the stock Trainer will see.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace DEST and all that it holds.")
+@_json
+def export(
+    path: Path,
+    dest: Path,
+    form: str,
+    dtype: str | None,
+    shard_size: int | None,
+    visible_cards: int | None,
+    overwrite: bool,
+) -> Report:
+    """Write whole weights, or a checkpoint for the stock Trainer.
+
+    The tokenizer and the other side files go along. DEST appears complete or not at all.
+    """
+    if form == "unified" and (dtype or shard_size):
+        raise click.UsageError(
+            "--dtype and --shard-size are for --format weights. To resume, the stock Trainer needs the saved types, "
+            "and in one process it reads only one file of each kind."
+        )
+    if form == "weights" and visible_cards:
+        raise click.UsageError("--visible-cards is for --format unified.")
+    from paddle_resume.cli import exporting
+
+    shard_size = shard_size or inputs.parse_size(_DEFAULT_SHARD_SIZE)
+    return exporting.export(path, dest, exporting.Options(form, dtype, shard_size, visible_cards, overwrite))
+
+
+@command.command()
+@_run
+@click.option(
+    "--keep",
+    "--save-total-limit",
+    type=click.IntRange(1),
+    metavar="N",
+    help="How many to keep, counted as by --save_total_limit. The default is the run's own limit.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Delete. Without this, only show what would go.")
+@_json
+def prune(run: Path, keep: int | None, yes: bool) -> Report:
+    """Delete a run's older checkpoints, or show which would go.
+
+    The newest sound checkpoint, which is read through first, and the best one always stay. So do damaged ones, links
+    and renamed copies. Nothing is deleted while a job is saving to RUN.
+    """
+    from paddle_resume.cli import pruning
+
+    return pruning.prune(run, keep=keep, delete=yes)

@@ -1,0 +1,67 @@
+"""Paths, sizes and words as people type them."""
+
+import re
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import click
+
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?(b?)")
+
+
+def parse_size(text: str) -> int:
+    """Bytes. As in PaddleNLP, a GB has 10**9 of them and a GiB 2**30."""
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
+        raise ValueError(f"{text!r} is not a size. Write one such as 5GB, 1.5 GB or 500MiB.")
+    number, prefix, binary, _ = match.groups()
+    size = int(Fraction(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
+    if size < 1:
+        raise ValueError(f"{text!r} is less than one byte.")
+    return size
+
+
+def _folder(text: str) -> Path:
+    from paddle_resume.store.catalog import clean_path
+
+    if not text.strip() or "\0" in text:
+        raise ValueError(f"{text!r} is not a path.")
+    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+://", text):
+        # It may hold a password, so it is not repeated.
+        raise ValueError("a URL cannot be read. Copy the folder to a disk, and pass that.")
+    return clean_path(text)
+
+
+def _tolerance(text: str) -> float:
+    if not 0 <= (value := float(text)) < float("inf"):
+        raise ValueError(f"{text!r} is not a number from 0 on.")
+    return value
+
+
+class Word(click.Choice):  # type: ignore[type-arg]
+    """One of some words, in any letter case, or a short form of one."""
+
+    def __init__(self, *words: str, short: Mapping[str, str] | None = None) -> None:
+        super().__init__(words)
+        self._short = short or {}
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        word = str(value).strip().lower()
+        return super().convert(self._short.get(word, word), param, ctx)
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    """Given a bare function, click would repeat the value and drop the reason."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(f"{str(error).removesuffix('.')}.", param, ctx)
+
+
+FOLDER, SIZE, TOLERANCE = _Parsed("folder", _folder), _Parsed("size", parse_size), _Parsed("number", _tolerance)

@@ -1,0 +1,93 @@
+"""paddle-resume prune."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from paddle_resume.cli import output
+from paddle_resume.cli.output import Report
+from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, SaveError
+from paddle_resume.offline import choosing, summaries
+from paddle_resume.offline.summaries import Summary, lookup
+from paddle_resume.store import catalog, commit, lock
+from paddle_resume.store.retention import Retention
+
+
+def prune(run: Path, *, keep: int | None, delete: bool) -> Report:
+    if choosing.is_checkpoint(run):
+        raise CheckpointNotFoundError(f"{run} is one checkpoint. Pass the folder of its run.")
+    if not catalog.candidates(run):
+        raise choosing.nothing_at(run)
+    with _alone_in(run) if delete else contextlib.nullcontext():
+        found, reasons, keep = _plan(run, keep)
+        doomed = [each for each in found if each.path not in reasons]
+        # The oldest go first, so that an interruption leaves the newest.
+        for each in reversed(doomed) if delete else ():
+            commit.delete(each.path)
+
+    freed, verb = sum(each.bytes for each in doomed), "deleted" if delete else "would delete"
+    rows = [
+        ("keep" if each.path in reasons else verb, each.path.name, output.size(each.bytes), reasons.get(each.path, ""))
+        for each in found
+    ]
+    total = f"{verb.capitalize()} {output.counted(len(doomed), 'checkpoint')}, {output.size(freed)}."
+    end = "Nothing to delete." if not doomed else total if delete else f"{total} Pass --yes to go ahead."
+    data = {
+        "run": run,
+        "limit": keep,
+        "dry_run": not delete,
+        "delete": [each.path for each in doomed],
+        "keep": [{"path": each.path, "reason": reasons[each.path]} for each in found if each.path in reasons],
+        "bytes": freed,
+    }
+    return Report(data, [*output.table(rows, right=(2,)), "", end])
+
+
+@contextlib.contextmanager
+def _alone_in(run: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(lock.locked(run))
+        except SaveError:
+            raise SaveError(f"A job is saving to {run}, so nothing was deleted. Prune when it has ended.") from None
+        yield
+
+
+def _plan(run: Path, keep: int | None) -> tuple[list[Summary], dict[Path, str], int]:
+    """All checkpoints, why each one that stays does, and the limit."""
+    found = {entry.path: (entry, summaries.summarise(entry.path)) for entry in catalog.scan(run)}
+    if keep is None:
+        recorded = (each.arguments for _, each in found.values() if each.arguments)
+        keep = lookup(next(recorded, None), int, "save_total_limit")
+    if keep is None or keep < 1:
+        raise click.UsageError(f"{run} was not run with --save_total_limit. Say how many to keep, with --keep.")
+
+    reasons: dict[Path, str] = {}
+    best: set[str] = set()
+    newest = None
+    for path, (entry, summary) in found.items():
+        # A resume may fall back to any checkpoint down to the newest sound one, and will look for that one's best.
+        if newest is None and (name := lookup(summary.best, str, "name")):
+            best.add(name)
+        if not entry.is_sound:
+            reasons[path] = "damaged"
+        elif entry.renamed or path.is_symlink():
+            reasons[path] = "a link or a copy"
+        # Sizes alone would let a flipped bit in the newest checkpoint cost the last good one.
+        elif newest is None and choosing.obstacle(path, output.meter, thorough=True):
+            reasons[path] = "damaged"
+        elif newest is None:
+            newest = path
+    if newest is None and "damaged" in reasons.values():
+        raise DamagedCheckpointError(
+            f"{run} holds no sound checkpoint, so nothing was deleted. See paddle-resume verify."
+        )
+
+    counted = [path for path in found if path not in reasons]
+    surplus = Retention(keep, best).surplus(counted)
+    for path in (path for path in counted if path not in surplus):
+        marks = ["newest"] * (path == newest) + ["best"] * (path.name in best)
+        reasons[path] = ", ".join(marks) or "within the limit"
+    return [summary for _, summary in found.values()], reasons, keep

@@ -1,0 +1,1 @@
+"""Writing a checkpoint out in PaddleNLP's own formats. No Paddle."""

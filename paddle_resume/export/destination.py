@@ -1,0 +1,91 @@
+"""A folder that appears whole or not at all, and that takes the place of nothing precious."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from paddle_resume.errors import SaveError
+from paddle_resume.store import catalog, commit, lock, names
+
+
+def refuse_unsafe(target: Path, source: Path, *, overwrite: bool) -> None:
+    real = Path(os.path.realpath(target))
+    # The source may consist of links to files elsewhere.
+    sources = [Path(os.path.realpath(path)) for path in (source, *source.iterdir())]
+    if real.is_relative_to(sources[0]) or any(path.is_relative_to(real) for path in sources):
+        raise SaveError(f"{target} and the checkpoint {source} overlap. Export to a folder of its own.")
+    if not real.exists():
+        return
+    if not real.is_dir():
+        raise SaveError(f"{target} is a file. Name a folder to export to.")
+    if real.is_mount() or any(path.resolve().is_relative_to(real) for path in (Path.cwd(), Path.home())):
+        raise SaveError(f"An export takes the place of its folder, and {target} is in use. Name a new folder in it.")
+    if found := _checkpoint_in(real):
+        raise SaveError(f"{found} is a checkpoint, which an export never replaces. Name another folder.")
+    if any(real.iterdir()) and not overwrite:
+        raise SaveError(
+            f"{target} is not empty. Name another folder, or pass --overwrite to replace all that it holds."
+        )
+
+
+def _checkpoint_in(folder: Path) -> Path | None:
+    for inner, _, _ in os.walk(folder):
+        path = Path(inner)
+        if catalog.is_ours(path) or (path != folder and names.step_of(path.name) is not None):
+            return path
+    return None
+
+
+@contextlib.contextmanager
+def building(target: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `target` if the block ends well."""
+    real = Path(os.path.realpath(target))
+    work = real.with_name(f".{real.name}.exporting")
+    new, old = work / "new", work / "old"
+    try:
+        with _claimed(work, target):
+            _clear(work, real)
+            try:
+                new.mkdir()
+                yield new
+                for path in (*new.rglob("*"), new):
+                    commit.fsync(path)
+                if overwrite and real.exists():
+                    real.rename(old)
+                # This fails if the folder has been filled in the meantime.
+                new.rename(real)
+                commit.fsync(real.parent)
+            finally:
+                _clear(work, real)
+    except OSError as error:
+        raise SaveError(f"Cannot export to {target}: {error}. Mend that, or name another folder.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            work.rmdir()
+
+
+@contextlib.contextmanager
+def _claimed(work: Path, target: Path) -> Iterator[None]:
+    if work.is_symlink():
+        raise SaveError(f"{work} is in the way. Remove that link.")
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(lock.locked(work))
+        except SaveError:
+            raise SaveError(f"Another export is writing {target}. Wait for it, or name another folder.") from None
+        yield
+
+
+def _clear(work: Path, target: Path) -> None:
+    """Undo what this export, or a killed one, has left."""
+    old = work / "old"
+    if old.exists() and not target.exists():
+        old.rename(target)
+    elif old.exists():
+        # By a rename first, so that a half-deleted folder is never put back.
+        commit.delete(old)
+    for path in work.iterdir():
+        if path.name != names.LOCK:
+            shutil.rmtree(path, ignore_errors=True)

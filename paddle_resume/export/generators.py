@@ -1,0 +1,71 @@
+"""The file in which the stock Trainer keeps every rank's random number generators."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.errors import UnsupportedError
+from paddle_resume.offline import contents
+from paddle_resume.store.checkpoint import Checkpoint
+
+_PREFIX = "rng/"
+
+
+@dataclass(frozen=True)
+class _Generator:
+    """Stands in for Paddle's GeneratorState."""
+
+    state: tuple[int, int, int, list[int]]  # device, seed, offset and the engine's text
+
+
+class _Pickler(pickle._Pickler):
+    """The usual pickler names a class only after importing it."""
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        if not isinstance(obj, _Generator):
+            super().save(obj, save_persistent_id)  # type: ignore[misc]
+            return
+        write = self.write  # type: ignore[attr-defined]
+        write(pickle.GLOBAL + b"paddle.base.libpaddle\nGeneratorState\n" + pickle.EMPTY_TUPLE + pickle.NEWOBJ)
+        self.save(obj.state)
+        write(pickle.BUILD)
+
+
+def write(checkpoint: Checkpoint, folder: Path, cards: int | None) -> None:
+    count = checkpoint.manifest.layout.world_size
+    states = [_of_rank(checkpoint, rank, cards) for rank in range(count)]
+    with (folder / ("rng_state.pth" if count == 1 else f"rng_state_{count}.pth")).open("wb") as file:
+        _Pickler(file, protocol=4).dump(states[0] if count == 1 else states)
+
+
+def _of_rank(checkpoint: Checkpoint, rank: int, cards: int | None) -> dict[str, Any]:
+    saved = {
+        name.removeprefix(_PREFIX): contents.decoded(checkpoint, piece)
+        for name, piece in contents.value_pieces(checkpoint, rank).items()
+        if name.startswith(_PREFIX)
+    }
+    own = next((name for name in saved if name.startswith("paddle/") and name != "paddle/cpu"), None)
+    if own and cards is None:
+        raise UnsupportedError(
+            f"{checkpoint.path} was saved on {own.removeprefix('paddle/')} cards. The stock Trainer wants a generator "
+            "for each card that a process can see, so pass that number with --visible-cards."
+        )
+
+    def on_each_device(name: str) -> list[_Generator]:
+        # A rank draws only from its own card's generator, and may come back on another card.
+        return [_generator(saved[name], device) for device in (range(cards) if own and cards else [-1])]
+
+    streams = {name.split("/", 2)[2]: on_each_device(name) for name in saved if name.startswith("tracker/")}
+    return {
+        "python": saved["python"],
+        "numpy": saved["numpy"],
+        "cpu": _generator(saved["paddle/cpu"], -1),
+        "cuda": on_each_device(own or "paddle/cpu"),
+        "hybrid_parallel_rng_state_tracker": streams,
+    }
+
+
+def _generator(plain: tuple[int, int, bytes], device: int) -> _Generator:
+    seed, offset, engine = plain
+    return _Generator((device, seed, offset, list(engine)))

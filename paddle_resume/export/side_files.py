@@ -1,0 +1,110 @@
+"""The configuration, the tokenizer and whatever else lies beside a checkpoint's tensors."""
+
+import fnmatch
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
+from paddle_resume.store import names
+from paddle_resume.store.checkpoint import Checkpoint
+
+CONFIG, LORA_CONFIG = "config.json", "lora_config.json"
+TRAINER_STATE, TRAINING_ARGS = "trainer_state.json", "training_args.bin"
+
+_OTHER_ADAPTERS = {"vera_config.json": "VeRA", "lokr_config.json": "LoKr", "prefix_config.json": "prefix-tuning"}
+# Ours, and tensors that a script saved there, which PaddleNLP might load in place of the export's.
+_NEVER = (
+    names.MANIFEST,
+    names.DAMAGE_NOTE,
+    *(f"{stem}*.safetensors*" for stem in ("model", "peft_model", "optimizer", "master_weights")),
+    "*model_state*.pdparams*",
+)
+_OF_THE_LAYOUT = re.compile(
+    r"\w+_parallel_(degree|rank)|virtual_pp_degree|(fuse_)?sequence_parallel(_allreduce)?|tensor_parallel_output"
+)
+
+
+class SideFiles:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._folder = checkpoint.path
+        self._listed = checkpoint.manifest.side_files
+        self._changed = checkpoint.changed_side_files()
+        self._tensor_files = checkpoint.manifest.files
+
+    def has(self, name: str) -> bool:
+        return name in self._listed
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self._folder / name
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else None
+        except (OSError, ValueError, RecursionError) as error:
+            raise DamagedCheckpointError(f"{path} cannot be read: {error}. Restore it, and export again.") from error
+        if not isinstance(content, dict):
+            raise DamagedCheckpointError(f"{path} is missing, or no JSON object. Restore it, and export again.")
+        return content
+
+    def weights_stem(self) -> str:
+        """What the files of the weights are called. Refuses adapters that cannot be loaded from safetensors."""
+        for name, kind in _OTHER_ADAPTERS.items():
+            if self.has(name):
+                raise UnsupportedError(
+                    f"{self._folder} holds a {kind} adapter, which cannot be exported. "
+                    "Open that folder with the adapter's own from_pretrained."
+                )
+        if not self.has(LORA_CONFIG):
+            return "model"
+        config = self.read_json(LORA_CONFIG)
+        if config.get("pissa") or config.get("loraga"):
+            raise UnsupportedError(
+                f"{self._folder} holds a PiSSA or LoRA-GA adapter with its rewritten base model, which cannot be "
+                "exported. Resume from it, and call save_model()."
+            )
+        return "peft_model"
+
+    def copy(self, target: Path, *, dtype: str | None = None, without: Collection[str] = ()) -> list[str]:
+        """Returns notes for the user."""
+
+        def wanted(name: str) -> bool:
+            is_tensors = name in self._tensor_files or any(fnmatch.fnmatchcase(name, each) for each in _NEVER)
+            return not is_tensors and name not in without
+
+        if missing := [name for name in filter(wanted, self._listed) if not (self._folder / name).is_file()]:
+            raise DamagedCheckpointError(f"{self._folder} lacks {listed(missing)}. Restore that, and export again.")
+        links = []
+        for name in self._present(wanted):
+            if self._leads_outside(name):
+                links.append(name)
+                continue
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in (CONFIG, LORA_CONFIG):
+                config = _for_one_process(self.read_json(name)) | ({"dtype": dtype} if dtype else {})
+                (target / name).write_text(json.dumps(config, indent=2) + "\n")
+            else:
+                shutil.copyfile(self._folder / name, target / name)
+        notes = [f"Left out, as links to something outside the checkpoint: {listed(links)}."] if links else []
+        if changed := [name for name in filter(wanted, self._changed) if name not in links]:
+            notes.append(f"Changed since the save, and taken as they are now: {listed(changed)}.")
+        return notes
+
+    def _present(self, wanted: Callable[[str], bool]) -> Iterator[str]:
+        """Scripts add files that the manifest does not know."""
+        found = (Path(folder, name) for folder, _, files in os.walk(self._folder) for name in files)
+        added = (path.relative_to(self._folder).as_posix() for path in found if path.is_file())
+        return filter(wanted, dict.fromkeys((*self._listed, *added)))
+
+    def _leads_outside(self, name: str) -> bool:
+        """A stranger's link must not bring a private file into an export. One that has its checksum is no secret."""
+        vouched = self.has(name) and name not in self._changed
+        return not vouched and not (self._folder / name).resolve().is_relative_to(self._folder.resolve())
+
+
+def _for_one_process(config: dict[str, Any]) -> dict[str, Any]:
+    """A model of several parts nests their configurations."""
+    kept = {key: value for key, value in config.items() if not _OF_THE_LAYOUT.fullmatch(key)}
+    return {key: _for_one_process(value) if isinstance(value, dict) else value for key, value in kept.items()}

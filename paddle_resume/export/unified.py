@@ -1,0 +1,123 @@
+"""A unified checkpoint, which the stock Trainer resumes on any layout that it supports."""
+
+import json
+import pickle
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
+from paddle_resume.export import generators, side_files, tensors
+from paddle_resume.export.side_files import SideFiles
+from paddle_resume.export.tensors import Tensor, TensorWriter
+from paddle_resume.offline import contents
+from paddle_resume.offline.meter import Meter
+from paddle_resume.plan.pieces import MASTER, Piece
+from paddle_resume.store.checkpoint import Checkpoint
+
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = (".embed_tokens.weight", ".word_embeddings.weight")
+_WEIGHTS_INSTEAD = "Export its weights, without --format unified."
+
+
+def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | None) -> list[str]:
+    """Returns notes for the user."""
+    sides = SideFiles(checkpoint)
+    stem = sides.weights_stem()
+    wholes = contents.whole_tensors(checkpoint)
+    tensors.refuse_parts(wholes, checkpoint.path)
+    _refuse_unfit(checkpoint, sides, wholes.values())
+
+    notes = sides.copy(folder)
+    try:
+        aliases = _aliases(checkpoint, sides, {key.name for key in wholes})
+        notes += _write_values(checkpoint, sides, folder)
+        generators.write(checkpoint, folder, cards)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise DamagedCheckpointError(f"{checkpoint.path} lacks a part of the Trainer's state: {error!r}.") from error
+
+    files: dict[str, list[Tensor]] = {stem: [], "optimizer": [], "master_weights": []}
+    for piece in wholes.values():
+        kind = stem if piece.section == "model" else "master_weights" if piece.slot == MASTER else "optimizer"
+        # Paddle ends each accumulator's name with a counter.
+        suffix = f"/{piece.slot}_0" if kind == "optimizer" else ""
+        files[kind] += (
+            Tensor(name + suffix, piece.dtype, piece) for name in (piece.name, *aliases.get(piece.name, ()))
+        )
+    with meter("Exporting", sum(map(tensors.size_of, files.values()))) as advance:
+        # One file of each kind: in one process, the stock Trainer reads the first and silently ignores any other.
+        writer = TensorWriter(checkpoint, folder, advance)
+        writer.write_indexed(stem, [files[stem]], **({"type": "lora"} if stem == "peft_model" else {}))
+        writer.write_indexed("optimizer", [files["optimizer"]], master_weights=bool(files["master_weights"]))
+        if files["master_weights"]:
+            writer.write_indexed("master_weights", [files["master_weights"]])
+    return notes + tensors.notes_on_copies(checkpoint)
+
+
+def _refuse_unfit(checkpoint: Checkpoint, sides: SideFiles, pieces: Collection[Piece]) -> None:
+    state = [piece for piece in pieces if piece.section == "optimizer"]
+    weights = {piece.name for piece in pieces if piece.section == "model"}
+    strange = [str(piece.key) for piece in state if "." in piece.slot or piece.name not in weights]
+    if checkpoint.manifest.optimizer is None or not state:
+        problem = "holds no optimizer state"
+    elif not sides.has(side_files.TRAINER_STATE):
+        problem = "was not saved by a Trainer"
+    elif not sides.has(side_files.CONFIG):
+        problem = "is not of a PretrainedModel or a LoRAModel, and a unified checkpoint can hold no other"
+    elif strange or contents.value(checkpoint, "optimizer"):
+        what = listed(strange) or f"the global state of {checkpoint.manifest.optimizer}"
+        problem = f"holds {what}, for which a unified checkpoint has no place"
+    else:
+        return
+    raise UnsupportedError(f"{checkpoint.path} {problem}. {_WEIGHTS_INSTEAD}")
+
+
+def _aliases(checkpoint: Checkpoint, sides: SideFiles, names: Collection[str]) -> dict[str, list[str]]:
+    """The other names of each tied weight. The stock Trainer wants it under all of them."""
+    pieces = [piece for piece in checkpoint.pieces("state") if piece.name == "aliases"]
+    first: dict[str, str] = {}
+    for piece in pieces:
+        first |= contents.decoded(checkpoint, piece)
+    # A pipeline's stages know the head only as the embedding.
+    is_unknown = not pieces or checkpoint.manifest.layout.pipeline_parallel > 1
+    config = sides.read_json(side_files.CONFIG)
+    if is_unknown and config.get("tie_word_embeddings", True) and "ForCausalLM" in str(config.get("architectures")):
+        for name in sorted(name for name in names if name.endswith(_EMBEDDINGS)):
+            first.setdefault(_HEAD, name)
+    others: dict[str, list[str]] = {}
+    for alias, name in first.items():
+        if alias not in names:
+            others.setdefault(name, []).append(str(alias))
+    return others
+
+
+def _write_values(checkpoint: Checkpoint, sides: SideFiles, folder: Path) -> Iterable[str]:
+    files = {
+        "scheduler.pdparams": contents.value(checkpoint, "schedulers")[0]["state"],
+        "scaler.pdparams": contents.value(checkpoint, "scaler"),
+    }
+    for name, state in files.items():
+        if state:
+            (folder / name).write_bytes(pickle.dumps(state, protocol=4))
+    state = sides.read_json(side_files.TRAINER_STATE)
+    # The stock Trainer would fail to rotate or load a best checkpoint that is not its own.
+    (folder / side_files.TRAINER_STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}, indent=2))
+    notes = _notes_on_progress(checkpoint, contents.value(checkpoint, "extra/trainer/loop", {}))
+    if state.get("best_model_checkpoint"):
+        notes.append("The best checkpoint is not carried over. The next one that is evaluated takes its place.")
+    return notes
+
+
+def _notes_on_progress(checkpoint: Checkpoint, loop: dict[str, Any]) -> list[str]:
+    notes = []
+    if checkpoint.manifest.metadata.get("cursor", {}).get("order") == "default":
+        notes.append(
+            "The stock Trainer shuffles in another order, so the epoch that it takes up may repeat some samples "
+            "and miss others."
+        )
+    if loop.get("step_offset") or loop.get("stretch"):
+        notes.append(
+            "The global batch changed during this run. The stock Trainer works out its place in the data and its "
+            "learning rate from the step alone, so both will jump."
+        )
+    return notes

@@ -1,0 +1,45 @@
+"""Whole weights, for from_pretrained."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from paddle_resume.export import side_files, tensors
+from paddle_resume.export.tensors import Tensor, TensorWriter
+from paddle_resume.offline import contents
+from paddle_resume.offline.meter import Meter
+from paddle_resume.plan.pieces import FLOATS, Piece
+from paddle_resume.plan.reads import SavedTensors
+from paddle_resume.store.checkpoint import Checkpoint
+
+
+def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | None, shard_size: int) -> list[str]:
+    """`dtype` is a name such as "float32", or None for the saved types. Returns notes for the user."""
+    sides = side_files.SideFiles(checkpoint)
+    stem = sides.weights_stem()
+    wholes = contents.whole_tensors(checkpoint)
+    weights = [piece for piece in wholes.values() if piece.section == "model"]
+    tensors.refuse_parts((piece.key for piece in weights), checkpoint.path)
+    code = next((code for code in FLOATS if contents.DTYPES[code].name == dtype), None)
+    saved = SavedTensors(wholes.values())
+    chosen = [_in_type(piece, code, saved) for piece in weights]
+
+    notes = sides.copy(folder, dtype=dtype, without=(side_files.TRAINER_STATE, side_files.TRAINING_ARGS))
+    shards = tensors.sharded(chosen, shard_size)
+    with meter("Exporting", tensors.size_of(chosen)) as advance:
+        writer = TensorWriter(checkpoint, folder, advance)
+        # An adapter is found only through its index.
+        if len(shards) == 1 and stem == "model":
+            writer.write("model.safetensors", chosen)
+        else:
+            writer.write_indexed(stem, shards)
+    if not sides.has(side_files.CONFIG):
+        notes.append("The model has no config.json, so from_pretrained cannot build it. Use set_state_dict.")
+    return notes + tensors.notes_on_copies(checkpoint)
+
+
+def _in_type(weight: Piece, dtype: str | None, saved: SavedTensors) -> Tensor:
+    """As in a load, a weight that changes its type comes from its master weight, if it has one."""
+    if dtype is None or weight.dtype not in FLOATS:
+        return Tensor(weight.name, weight.dtype, weight)
+    return Tensor(weight.name, dtype, saved.source(replace(weight, dtype=dtype)) or weight)

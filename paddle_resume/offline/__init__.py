@@ -1,0 +1,1 @@
+"""Looking at checkpoints outside a training run. No Paddle, and nothing here writes."""

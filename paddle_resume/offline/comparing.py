@@ -1,0 +1,141 @@
+"""How the tensors and values of two checkpoints differ."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from paddle_resume.offline import contents
+from paddle_resume.offline.meter import Advance, Meter
+from paddle_resume.plan.pieces import Piece
+from paddle_resume.store.checkpoint import Checkpoint
+
+
+@dataclass
+class Difference:
+    name: str
+    dtypes: tuple[str, str]
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    # The figures are None if the shapes differ.
+    differing_elements: int | None = None
+    max_abs: float | None = None
+    relative: float | None = None  # the norm of the difference over the larger of the two norms
+
+
+@dataclass
+class Comparison:
+    compared: int = 0
+    different: list[Difference] = field(default_factory=list)
+    only_in_a: list[str] = field(default_factory=list)
+    only_in_b: list[str] = field(default_factory=list)
+
+    @property
+    def is_same(self) -> bool:
+        return not (self.different or self.only_in_a or self.only_in_b)
+
+
+def compare_tensors(a: Checkpoint, b: Checkpoint, meter: Meter, *, tolerance: float, weights_only: bool) -> Comparison:
+    """With a `tolerance` of 0 they must be equal to the bit. Otherwise their types may differ too."""
+    left, right = (
+        {
+            key: piece
+            for key, piece in contents.whole_tensors(each).items()
+            if key.section == "model" or not weights_only
+        }
+        for each in (a, b)
+    )
+    pairs = [(str(key), left[key], right[key]) for key in left if key in right]
+    if a.manifest.layout == b.manifest.layout:
+        pairs += (pair for pair in _copies(a, b) if pair[1].section == "model" or not weights_only)
+    result = Comparison(
+        compared=len(pairs),
+        only_in_a=[str(key) for key in left if key not in right],
+        only_in_b=[str(key) for key in right if key not in left],
+    )
+    with meter("Comparing", sum(first.nbytes for _, first, _ in pairs)) as advance:
+        for name, first, second in sorted(pairs, key=lambda pair: a.position(pair[1])):
+            found = Difference(name, _dtypes(first, second), (first.shape, second.shape))
+            if first.shape == second.shape:
+                _measure(found, _read(a, first, b, second, advance))
+            if not _is_within(found, tolerance):
+                result.different.append(found)
+    result.different.sort(key=lambda found: contents.natural(found.name))
+    return result
+
+
+def _dtypes(first: Piece, second: Piece) -> tuple[str, str]:
+    return contents.DTYPES[first.dtype].name, contents.DTYPES[second.dtype].name
+
+
+def _is_within(found: Difference, tolerance: float) -> bool:
+    if tolerance:
+        return found.max_abs is not None and found.max_abs <= tolerance
+    return found.differing_elements == 0 and found.dtypes[0] == found.dtypes[1]
+
+
+def _copies(a: Checkpoint, b: Checkpoint) -> Iterator[tuple[str, Piece, Piece]]:
+    """What ranks and pipeline stages kept of their own. It has a counterpart only on the same layout."""
+    held = [{*each.pieces("model"), *each.pieces("optimizer")} for each in (a, b)]
+    for piece in held[0] | held[1]:
+        if piece.rank is not None or contents.is_tied_copy(piece.key):
+            first, second = (piece if piece in pieces else replace(piece, rank=None) for pieces in held)
+            if first in held[0] and second in held[1]:
+                yield str(piece.key), first, second
+
+
+def _read(
+    a: Checkpoint, first: Piece, b: Checkpoint, second: Piece, advance: Advance
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    for one, other in zip(contents.chunks(first), contents.chunks(second), strict=True):
+        yield contents.elements(a, one), contents.elements(b, other)
+        advance(one.nbytes)
+
+
+def _measure(found: Difference, pairs: Iterator[tuple[NDArray[Any], NDArray[Any]]]) -> None:
+    count, largest, squares = 0, 0.0, np.zeros(3)
+    # A signalling NaN, or a square that overflows, is a result and no cause for a warning.
+    with np.errstate(all="ignore"):
+        for one, other in pairs:
+            for at in range(0, one.size, 1 << 16):  # stays in the cache
+                x, y = one[at : at + (1 << 16)], other[at : at + (1 << 16)]
+                wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
+                wide_x, wide_y = x.astype(wide), y.astype(wide)
+                bits = f"u{x.itemsize}"
+                unequal = x.view(bits) != y.view(bits) if x.dtype == y.dtype else wide_x != wide_y
+                squares[:2] += _square(wide_x), _square(wide_y)
+                if changed := int(np.count_nonzero(unequal)):
+                    gaps = np.abs(_gaps(x, y, wide_x - wide_y)[unequal])
+                    count, largest = count + changed, float(np.maximum(largest, gaps.max()))
+                    squares[2] += _square(gaps)
+        found.differing_elements, found.max_abs = count, largest
+        found.relative = math.sqrt(squares[2] / squares[:2].max()) if squares[2] else 0.0
+
+
+def _gaps(x: NDArray[Any], y: NDArray[Any], rounded: NDArray[Any]) -> NDArray[Any]:
+    """Large integers that differ can be equal as floats."""
+    if x.dtype == y.dtype == np.int64:
+        exact: NDArray[Any] = (np.maximum(x, y) - np.minimum(x, y)).view(np.uint64).astype(np.float64)
+        return exact
+    return rounded
+
+
+def _square(numbers: NDArray[Any]) -> float:
+    return float(np.einsum("i,i", numbers, numbers.conj()).real)
+
+
+def changed(a: object, b: object, name: str = "") -> dict[str, tuple[Any, Any]]:
+    """The leaves in which two nested values differ, by their dotted names. An absent one is None."""
+    a, b = (each.tolist() if isinstance(each, np.ndarray | np.generic) else each for each in (a, b))
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b) == 1:
+        return changed(a[0], b[0], name)
+    if isinstance(a, dict) and isinstance(b, dict):
+        inner = (changed(a.get(key), b.get(key), f"{name}.{key}".lstrip(".")) for key in a | b)
+        return {path: pair for found in inner for path, pair in found.items()}
+    # NaN equals itself here, and arrays may lie deep in a list.
+    with np.printoptions(threshold=1 << 62, floatmode="unique"):
+        same = repr(a) == repr(b) or (isinstance(a, int | float) and isinstance(b, int | float) and a == b)
+    return {} if same else {name: (a, b)}

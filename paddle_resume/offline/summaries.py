@@ -1,0 +1,132 @@
+"""What can be said of a checkpoint without reading its tensors."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError
+from paddle_resume.store import catalog, names
+from paddle_resume.store.checkpoint import Checkpoint
+
+T = TypeVar("T")
+
+OURS = "paddle_resume"
+SOUND, DAMAGED, UNFINISHED, UNSUPPORTED = "sound", "damaged", "unfinished", "unsupported"
+
+
+@dataclass
+class Summary:
+    """None stands for what is not known."""
+
+    path: Path
+    format: str | None = None
+    state: str = SOUND
+    problem: str | None = None
+    global_step: int | None = None
+    max_steps: int | None = None
+    epoch: float | None = None
+    consumed_samples: int | None = None
+    saved_at: str | None = None
+    bytes: int = 0
+    layout: dict[str, Any] | None = None
+    metric: dict[str, Any] | None = None  # its name and its value at this step
+    best: dict[str, Any] | None = None  # the name and the metric of the best checkpoint up to this one
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def age(self) -> float | None:
+        """In seconds."""
+        with contextlib.suppress(ValueError, TypeError):
+            return max((datetime.now(timezone.utc) - datetime.fromisoformat(self.saved_at or "")).total_seconds(), 0)
+        return None
+
+
+def lookup(value: object, kind: type[T], *keys: str) -> T | None:
+    """A nested value, if it is of that kind. Metadata is whatever a script made it."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, kind) else None
+
+
+def layout_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    layout = checkpoint.manifest.layout
+    return {"description": str(layout), **msgspec.structs.asdict(layout)}
+
+
+def folder_size(path: Path) -> int:
+    size = 0
+    with contextlib.suppress(OSError):
+        for file in path.rglob("*"):
+            with contextlib.suppress(OSError):
+                size += file.stat().st_size if file.is_file() else 0
+    return size
+
+
+def summarise(path: Path) -> Summary:
+    state = _trainer_state(path)
+    summary = Summary(
+        path,
+        global_step=names.step_of(path.name),
+        max_steps=lookup(state, int, "max_steps"),
+        epoch=lookup(state, float, "epoch"),
+        bytes=folder_size(path),
+    )
+    if catalog.is_ours(path):
+        _add_ours(summary)
+    else:
+        _add_other(summary, state)
+    summary.metric = _metric(state, summary)
+    return summary
+
+
+def _add_ours(summary: Summary) -> None:
+    summary.format = OURS
+    try:
+        checkpoint = Checkpoint(summary.path)
+        manifest = checkpoint.manifest
+        summary.global_step, summary.saved_at = manifest.global_step, manifest.saved_at
+        summary.layout = layout_of(checkpoint)
+        summary.consumed_samples = lookup(manifest.metadata, int, "consumed_samples")
+        summary.best = lookup(manifest.metadata, dict, "best")
+        summary.arguments = lookup(manifest.metadata, dict, "arguments") or {}
+        checkpoint.check_sizes()
+    except CheckpointError as fault:
+        set_fault(summary, fault)
+
+
+def _add_other(summary: Summary, state: dict[str, Any]) -> None:
+    summary.state, summary.problem = UNFINISHED, f"{summary.path} is a save that was never committed."
+
+
+def set_fault(summary: Summary, fault: CheckpointError) -> None:
+    summary.state, summary.problem = DAMAGED if isinstance(fault, DamagedCheckpointError) else UNSUPPORTED, str(fault)
+
+
+def _trainer_state(path: Path) -> dict[str, Any]:
+    file = path / "trainer_state.json"
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if file.is_file():
+            return lookup(json.loads(file.read_bytes()), dict) or {}
+    return {}
+
+
+def _metric(state: dict[str, Any], summary: Summary) -> dict[str, Any] | None:
+    """The one that picks the best checkpoint, or else a loss, as it was logged at this very step."""
+    logged: dict[str, Any] = {}
+    for entry in lookup(state, list, "log_history") or ():
+        if isinstance(entry, dict) and entry.get("step") == summary.global_step:
+            logged |= entry
+    chosen = "eval_" + (lookup(summary.arguments, str, "metric_for_best_model") or "loss").removeprefix("eval_")
+    found = (name for name in (chosen, "eval_loss", "loss") if isinstance(logged.get(name), int | float))
+    return next(({"name": name, "value": logged[name]} for name in found), None)
+
+
+def folders_of(run: Path) -> list[Path]:
+    """Checkpoints, the last saved first, and then the folders that only have such a name."""
+    saved = [entry.path for entry in catalog.scan(run)]
+    return saved + [path for path in reversed(catalog.numbered_folders(run)) if path not in saved and path.is_dir()]
