@@ -3,11 +3,13 @@
 import json
 import random
 from functools import partial
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddlenlp import trainer as stock
 from paddlenlp.peft import LoRAModel
 from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer, BertTokenizer, LlamaForCausalLM
@@ -30,17 +32,20 @@ def unified(source):
 
 
 def resume_stock(source, **options):
-    """It finds the checkpoint by itself, and starts from other weights."""
     folder = source.with_name(f"{source.name}, unified")
-    return runs.run_stock(folder, True, unified_checkpoint=True, **options | {"save_strategy": "no"})
+    return runs.run_stock(folder, folder / SAVED, unified_checkpoint=True, **options | {"save_strategy": "no"})
 
 
 class Draws(stock.TrainerCallback):
-    """Makes Python's and numpy's generators matter to the weights."""
+    """Makes every generator matter to the weights."""
 
     def on_step_end(self, args, state, control, model, **kwargs):
         weight = next(parameter for parameter in model.parameters() if not parameter.stop_gradient)
-        weight.set_value(weight + 0.01 * (random.random() + np.random.rand()))
+        noise = random.random() + np.random.rand() + paddle.rand([])
+        if args.use_hybrid_parallel:  # otherwise the stock Trainer restores none of these
+            with get_rng_state_tracker().rng_state("local_seed"):
+                noise += paddle.rand([])
+        weight.set_value(weight + 0.01 * noise)
 
 
 class HalfLlama(LlamaForCausalLM):
@@ -60,25 +65,15 @@ def scaled(out, *resume, **options):
     """The CPU has no float16 either, but a scaler works in any type."""
     result = runs.build(out, **options)
     trainer = result.trainer
-    trainer.do_grad_scaling, trainer.scaler = True, scaler()
+    # The scaler turns itself off unless it sees an accelerator.
+    with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
+        trainer.do_grad_scaling, trainer.scaler = True, paddle.amp.GradScaler(True, 8.0, incr_every_n_steps=3)
     trainer.train(*resume)
     return runs.weights_of(trainer.model), trainer.scaler.state_dict()
 
 
-def scaler():
-    made = paddle.amp.GradScaler(enable=False)
-    one = paddle.to_tensor([False])
-    vars(made).update(_enable=True, _use_dynamic_loss_scaling=True, _init_loss_scaling=8.0, _incr_ratio=2.0)
-    vars(made).update(_decr_ratio=0.5, _incr_every_n_steps=3, _decr_every_n_nan_or_inf=1, _incr_count=0, _decr_count=0)
-    vars(made).update(_scale=paddle.to_tensor([8.0]), _found_inf=one, _cache_founf_inf=None)
-    vars(made).update({f"_temp_found_inf_{kind}": one.clone() for kind in ("value_false", "fp16", "bf16", "fp32")})
-    made._optimizer_states = __import__("collections").defaultdict(paddle.amp.grad_scaler._refresh_optimizer_state)
-    return made
-
-
 def noisy(layout):
-    options = {"model": partial(llms.gpt, dropout=0.1), "sampler": "paddle", "callbacks": [Draws]}
-    return TOKENS | layout.options() | options
+    return TOKENS | layout.options() | {"model": LLAMA, "sampler": "paddle", "callbacks": [Draws]}
 
 
 def in_one_process(folder, layout):
@@ -129,7 +124,7 @@ def on_source(folder, name, layout):
 
 
 def on_tensor_ranks(folder, layout):
-    options = noisy(layout) | {"callbacks": []}
+    options = noisy(layout)
     found = {"split noisy": runs.run(folder / "split noisy", **options)}
     found["split adapter"] = train(folder / "split adapter", layout, model=partial(llms.lora, folder / "base"))
     if paddle.distributed.get_rank() == 0:
