@@ -190,6 +190,7 @@ class Saver:
             files={},
             side_files={},
             pieces=(),
+            after_stock=catalog.stock_fingerprints(request.run),
         )
         if os.path.lexists(request.target) and not request.target.is_dir():
             raise SaveError(f"{request.target} is in the way, and is not a folder. Move it away.")

@@ -2,25 +2,28 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.log import logger
-from paddle_resume.stock import folders
+from paddle_resume.stock import description, folders
+from paddle_resume.stock.description import Description
 from paddle_resume.store import manifest, names
 from paddle_resume.store.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A checkpoint of ours, as its manifest and its file sizes show it."""
+    """A checkpoint, as its manifest and its file sizes show it. One of the stock Trainer has a description instead."""
 
     path: Path
     step: int  # by the folder's name
     sequence: int | None = None  # None if the manifest cannot be read
     renamed: bool = False  # the folder does not have the name that its save gave it
     fault: CheckpointError | None = None
+    stock: Description | None = None  # set if the stock Trainer wrote it; it then has no sequence number
+    after_stock: tuple[str, ...] = ()  # as in the manifest
 
     @property
     def is_sound(self) -> bool:
@@ -56,8 +59,10 @@ def is_ours(folder: Path) -> bool:
 def is_stock(folder: Path) -> bool:
     """Whether the stock Trainer saved here. Weights alone may be a script's, beside a save that never committed."""
     found = contents(folder)
-    complete = "trainer_state.json" in found and folders.has_weights(folder)
-    return complete and names.PENDING_MANIFEST not in found and not is_ours(folder)
+    has_more = folders.has_weights(folder) or any(map(description.RNG_FILE.fullmatch, found))
+    return (
+        description.TRAINER_STATE in found and has_more and names.PENDING_MANIFEST not in found and not is_ours(folder)
+    )
 
 
 def numbered_folders(run: Path) -> dict[Path, int]:
@@ -67,7 +72,40 @@ def numbered_folders(run: Path) -> dict[Path, int]:
 
 
 def scan(run: Path) -> list[Entry]:
-    """Our checkpoints in `run`, the last saved first."""
+    """The checkpoints in `run`, ours and the stock Trainer's, the last saved first."""
+    ours = _scan_ours(run)
+    stock = [examine_stock(path, step) for path, step in reversed(numbered_folders(run).items()) if is_stock(path)]
+    stock.sort(key=lambda entry: (_step_reached(entry), not entry.renamed), reverse=True)
+    entries = []
+    for entry in ours:
+        entries += [other for other in stock if _came_after(other, entry)]
+        stock = [other for other in stock if not _came_after(other, entry)]
+        entries.append(entry)
+    return entries + stock
+
+
+def _step_reached(entry: Entry) -> int:
+    return entry.stock.global_step or entry.step if entry.stock else entry.step
+
+
+def _came_after(stock: Entry, ours: Entry) -> bool:
+    """Stock saves have no sequence number. One that ours did not know and that got further is from a later run.
+
+    A higher step alone proves nothing after a roll-back, and a new folder alone may be an old one from a backup.
+    """
+    return _step_reached(stock) > ours.step and not (stock.stock and stock.stock.fingerprint in ours.after_stock)
+
+
+def stock_fingerprints(run: Path) -> tuple[str, ...]:
+    return tuple(description.fingerprint(path) for path in numbered_folders(run) if is_stock(path))
+
+
+def examine_stock(path: Path, step: int) -> Entry:
+    found = description.describe(path)
+    return Entry(path, step, renamed=found.global_step not in (None, step), fault=found.fault, stock=found)
+
+
+def _scan_ours(run: Path) -> list[Entry]:
     found = {path: step for path, step in numbered_folders(run).items() if is_ours(path)}
     for name in contents(run):
         # After a kill in the middle of a replacement, the old checkpoint is still the committed one.
@@ -79,15 +117,16 @@ def scan(run: Path) -> list[Entry]:
 
 
 def examine(path: Path, step: int) -> Entry:
-    sequence, renamed = None, False
+    entry = Entry(path, step)
     try:
         checkpoint = Checkpoint(path)
-        sequence = checkpoint.manifest.sequence
-        renamed = path.name != names.checkpoint_name(checkpoint.manifest.global_step)
+        content = checkpoint.manifest
+        renamed = path.name != names.checkpoint_name(content.global_step)
+        entry = Entry(path, step, content.sequence, renamed, after_stock=content.after_stock)
         checkpoint.check_sizes()
     except CheckpointError as fault:
-        return Entry(path, step, sequence, renamed, fault)
-    return Entry(path, step, sequence, renamed)
+        return replace(entry, fault=fault)
+    return entry
 
 
 def candidates(run: Path) -> list[Path]:
@@ -96,15 +135,20 @@ def candidates(run: Path) -> list[Path]:
     for entry in entries:
         if isinstance(entry.fault, IncompatibleCheckpointError):
             raise entry.fault
-    stock = {path: step for path, step in numbered_folders(run).items() if is_stock(path)}
-    if stock and not entries:
-        raise folders.refusal(list(stock)[-1])
-    if later := [path.name for path, step in stock.items() if step > max(entry.step for entry in entries)]:
-        logger.warning(f"Passing over {listed(later)} in {run}, which paddle_resume did not write.")
+    _warn_unfinished(run, entries)
     if renamed := [entry.path.name for entry in entries if entry.renamed and not entry.path.name.startswith(".")]:
         logger.warning(f"In {run}, the manifest of {listed(renamed)} is that of another step: a copy, or a mix-up.")
     # One without a readable manifest may be the newest: trying it first gets it reported.
-    return [entry.path for entry in sorted(entries, key=lambda entry: entry.sequence is not None)]
+    return [entry.path for entry in sorted(entries, key=lambda entry: bool(entry.stock) or entry.sequence is not None)]
+
+
+def _warn_unfinished(run: Path, entries: list[Entry]) -> None:
+    """The stock Trainer writes the weights first. A script may write as much, so such a folder is no entry."""
+    known, reached = {entry.path for entry in entries}, max((entry.step for entry in entries), default=-1)
+    for path, step in numbered_folders(run).items():
+        found = contents(path) if path not in known and step > reached else []
+        if "training_args.bin" in found and names.PENDING_MANIFEST not in found:
+            warn_damaged(path, DamagedCheckpointError(f"{path} has no trainer_state.json: its save did not finish."))
 
 
 def note_damage(path: Path, fault: CheckpointError | None) -> None:
@@ -128,6 +172,17 @@ def all_damaged(run: Path, faults: list[DamagedCheckpointError]) -> DamagedCheck
     )
 
 
+def _check(path: Path, *, thoroughly: bool) -> None:
+    if not is_ours(path):
+        if fault := description.describe(path).fault:
+            raise fault
+        return
+    checkpoint = Checkpoint(path)
+    checkpoint.check_sizes()
+    if thoroughly:
+        checkpoint.check_bytes()
+
+
 def get_last_checkpoint(
     folder: str | os.PathLike[str], signal_folder: object = None, uc_async_save: bool = False, *, verify: bool = False
 ) -> str | None:
@@ -141,10 +196,7 @@ def get_last_checkpoint(
     faults = []
     for path in candidates(run):
         try:
-            checkpoint = Checkpoint(path)
-            checkpoint.check_sizes()
-            if verify or os.path.lexists(path / names.DAMAGE_NOTE):
-                checkpoint.check_bytes()
+            _check(path, thoroughly=verify or os.path.lexists(path / names.DAMAGE_NOTE))
             return str(path)
         except DamagedCheckpointError as fault:
             warn_damaged(path, fault)

@@ -50,6 +50,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     files: dict[str, File]
     side_files: dict[str, File]  # for other tools; a resume reads none of them
     pieces: tuple[Stored, ...]
+    after_stock: tuple[str, ...] = ()  # fingerprints of the stock checkpoints that the run's folder held at the save
 
 
 class _Version(Struct):

@@ -1,5 +1,6 @@
 """Which checkpoints to delete after a commit."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,13 +26,14 @@ class Retention:
 
 
 def rotate(run: Path, retention: Retention) -> None:
-    """Damaged checkpoints, links, copies and other tools' folders neither count nor go."""
+    """The stock Trainer's checkpoints count too. Damaged ones, links, copies and other folders neither count nor go."""
     if not retention.total_limit:
         return
     try:
-        sound = [entry.path for entry in catalog.scan(run) if entry.is_sound and not entry.renamed]
-        ours = [path for path in sound if not path.is_symlink()]
-        for path in retention.surplus(ours):
+        sound = [entry for entry in catalog.scan(run) if entry.is_sound and not entry.renamed]
+        # A stock checkpoint goes only when a newer one of ours has taken its place.
+        superseded = itertools.dropwhile(lambda entry: entry.stock is not None, sound)
+        for path in retention.surplus([entry.path for entry in superseded if not entry.path.is_symlink()]):
             commit.delete(path)
             logger.info(f"Deleted {path}, to keep {retention.total_limit} checkpoints.")
     except (OSError, CheckpointError) as error:
