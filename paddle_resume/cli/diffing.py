@@ -24,7 +24,10 @@ def diff(first: Path, second: Path, *, tolerance: float, weights_only: bool) -> 
     same = tensors.is_same and (weights_only or not (changes["position"] or changes["state"]))
     data = {
         "same": same,
-        **{name: {"path": each.path, "layout": summaries.layout_of(each)} for name, each in (("a", a), ("b", b))},
+        **{
+            name: {"path": each.path, "layout": summaries.layout_of(each.manifest.layout)}
+            for name, each in (("a", a), ("b", b))
+        },
         "tensors": tensors,
         **{name: {key: {"a": x, "b": y} for key, (x, y) in found.items()} for name, found in changes.items()},
         "generators": generators,

@@ -1,6 +1,5 @@
 """paddle-resume inspect."""
 
-import contextlib
 from collections import Counter
 from math import prod
 from pathlib import Path
@@ -10,9 +9,10 @@ from paddle_resume.cli import listing, output
 from paddle_resume.cli.listing import number
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, WRONG_USE, Report
 from paddle_resume.errors import CheckpointError
-from paddle_resume.offline import choosing, contents, summaries
+from paddle_resume.offline import choosing, contents, stock_files, summaries
 from paddle_resume.offline.summaries import Summary, lookup
 from paddle_resume.plan.pieces import Piece
+from paddle_resume.stock.arrays import Array
 from paddle_resume.store.checkpoint import Checkpoint
 
 _MAIN_ARGUMENTS = (
@@ -36,10 +36,14 @@ _STATUS = {summaries.SOUND: FINE, summaries.UNSUPPORTED: WRONG_USE}
 
 def inspect(path: Path, *, tensors: bool, arguments: bool) -> Report:
     summary = listing.examined(choosing.chosen(path, output.meter))
-    data: dict[str, Any] = listing.described(summary) | {"best": summary.best}
+    data: dict[str, Any] = {"best": summary.best}
     data |= {"optimizer": None, "cursor": None, "parameters": None, "sizes": {}, "metadata": {}, "tensors": []}
-    with contextlib.suppress(CheckpointError):  # the summary has the reason
-        data |= _details(Checkpoint(summary.path))
+    try:
+        data |= _details(Checkpoint(summary.path)) if summary.format == summaries.OURS else _stock_details(summary.path)
+    except CheckpointError as fault:
+        if summary.state == summaries.SOUND:
+            summaries.set_fault(summary, fault)
+    data = listing.described(summary) | data
     data |= {"tensor_count": len(data["tensors"]), "arguments": summary.arguments}
 
     lines = [str(summary.path), *output.table([row for row in _facts(summary, data) if row[1]], indent="  ")]
@@ -52,10 +56,7 @@ def inspect(path: Path, *, tensors: bool, arguments: bool) -> Report:
             *output.table([(f"--{name}", repr(summary.arguments[name])) for name in shown], indent="  "),
         ]
     if tensors:
-        rows = [
-            (each["name"], each["dtype"], list(each["shape"]), output.size(each["bytes"])) for each in data["tensors"]
-        ]
-        lines += ["", *output.table([("TENSOR", "TYPE", "SHAPE", "SIZE"), *rows], right=(3,))]
+        lines += ["", *_tensor_lines(data["tensors"])]
     else:
         del data["tensors"]
     return Report(data, lines, _STATUS.get(summary.state, DAMAGED_OR_DIFFERENT))
@@ -72,19 +73,35 @@ def _details(checkpoint: Checkpoint) -> dict[str, Any]:
         "parameters": sum(prod(piece.shape) for piece in wholes if piece.section == "model"),
         "sizes": {**sizes, "side_files": sum(file.size for file in manifest.side_files.values())},
         "metadata": {name: value for name, value in manifest.metadata.items() if name != "arguments"},
-        "tensors": list(map(_tensor, wholes)),
+        "tensors": [_tensor(str(piece.key), piece.section, piece) for piece in wholes],
     }
 
 
-def _tensor(piece: Piece) -> dict[str, Any]:
-    dtype = contents.DTYPES[piece.dtype].name
-    return {
-        "name": str(piece.key),
-        "section": piece.section,
-        "dtype": dtype,
-        "shape": piece.shape,
-        "bytes": piece.nbytes,
-    }
+def _stock_details(path: Path) -> dict[str, Any]:
+    """Its tensors are the ranks' own, and are not put together."""
+    tensors: list[dict[str, Any]] = [
+        _tensor(name, file.section, array) | {"file": file.path.name}
+        for file in stock_files.tensor_files(path)
+        for name, array in sorted(stock_files.arrays_in(file).items(), key=lambda item: contents.natural(item[0]))
+    ]
+    sizes: Counter[str] = Counter()
+    for each in tensors:
+        sizes[each["section"]] += each["bytes"]
+    return {"sizes": dict(sizes), "tensors": tensors}
+
+
+def _tensor(name: str, section: str, tensor: Piece | Array) -> dict[str, Any]:
+    dtype = contents.DTYPES[tensor.dtype].name
+    return {"name": name, "section": section, "dtype": dtype, "shape": tensor.shape, "bytes": tensor.nbytes}
+
+
+def _tensor_lines(tensors: list[dict[str, Any]]) -> list[str]:
+    head = ("TENSOR", "TYPE", "SHAPE", "SIZE", "FILE" * any("file" in each for each in tensors))
+    rows = (
+        (each["name"], each["dtype"], list(each["shape"]), output.size(each["bytes"]), each.get("file", ""))
+        for each in tensors
+    )
+    return output.table([head, *rows], right=(3,))
 
 
 def _facts(summary: Summary, data: dict[str, Any]) -> list[tuple[str, object]]:
@@ -105,7 +122,10 @@ def _facts(summary: Summary, data: dict[str, Any]) -> list[tuple[str, object]]:
         ("best so far", summary.best and f"{summary.best.get('name')} ({summary.best.get('metric')})"),
         ("saved", summary.age is not None and f"{summary.saved_at} ({output.duration(summary.age)} ago)"),
         ("layout", summary.layout and summary.layout["description"]),
-        ("optimizer", data["optimizer"] or (data["tensor_count"] and "none saved")),
+        (
+            "optimizer",
+            data["optimizer"] or (data["tensor_count"] and "optimizer" not in data["sizes"] and "none saved"),
+        ),
         ("tensors", data["tensor_count"] and f"{data['tensor_count']:,}{weights or ''}"),
         ("size", output.size(summary.bytes) + (f" ({parts})" if parts else "")),
     ]

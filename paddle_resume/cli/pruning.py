@@ -75,12 +75,15 @@ def _plan(run: Path, keep: int | None) -> tuple[list[Summary], dict[Path, str], 
             reasons[path] = "damaged"
         elif entry.renamed or path.is_symlink():
             reasons[path] = "a link or a copy"
+        # As in a rotation: the stock Trainer takes no lock, and nothing proves its newest checkpoint sound.
+        elif newest is None and entry.stock:
+            reasons[path] = "stock, with no newer checkpoint of paddle_resume"
         # Sizes alone would let a flipped bit in the newest checkpoint cost the last good one.
         elif newest is None and choosing.obstacle(path, output.meter, thorough=True):
             reasons[path] = "damaged"
         elif newest is None:
             newest = path
-    if newest is None and "damaged" in reasons.values():
+    if newest is None and "damaged" in reasons.values() and not any(entry.stock for entry, _ in found.values()):
         raise DamagedCheckpointError(
             f"{run} holds no sound checkpoint, so nothing was deleted. See paddle-resume verify."
         )

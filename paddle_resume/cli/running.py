@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> Report:
     try:
-        with command.make_context("paddle-resume", words or ["--help"]) as context:
+        with command.make_context("paddle-resume", list(words) or ["--help"]) as context:
             report: Report = command.invoke(context)
             return report
     except click.exceptions.Exit:

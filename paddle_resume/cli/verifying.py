@@ -30,6 +30,7 @@ def _result(path: Path, finite: bool) -> dict[str, Any]:
         "path": path,
         "ok": not (found.faults or found.non_finite),
         "resumable": found.obstacle is None,
+        "has_checksums": found.has_checksums,
         "bytes": found.bytes,
         "faults": found.faults,
         "non_finite": [{"tensor": name, **counts} for name, counts in found.non_finite.items()],
@@ -39,7 +40,13 @@ def _result(path: Path, finite: bool) -> dict[str, Any]:
 def _lines(result: dict[str, Any], finite: bool) -> list[str]:
     if result["ok"]:
         also = ", and all numbers are finite" * finite
-        return [f"{result['path']}: sound. All {output.size(result['bytes'])} match their checksums{also}."]
+        size = output.size(result["bytes"])
+        if result["has_checksums"]:
+            return [f"{result['path']}: sound. All {size} match their checksums{also}."]
+        return [
+            f"{result['path']}: complete. Its {size} of tensors are readable{also}. "
+            "PaddleNLP's formats have no checksums, so a changed value would go unnoticed."
+        ]
     lines = [f"{result['path']}: {'DAMAGED' if result['faults'] else 'NOT FINITE'}"]
     for fault in result["faults"]:
         lines.append(f"  {fault.problem}")

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Collection, Iterable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from paddle_resume.export.side_files import SideFiles
 from paddle_resume.export.tensors import Tensor, TensorWriter
 from paddle_resume.offline import contents
 from paddle_resume.offline.meter import Meter
+from paddle_resume.offline.summaries import lookup
 from paddle_resume.plan.pieces import MASTER, Piece
+from paddle_resume.stock import flags
 from paddle_resume.store.checkpoint import Checkpoint
 
 _HEAD = "lm_head.weight"
@@ -51,7 +54,16 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | No
         writer.write_indexed("optimizer", [files["optimizer"]], master_weights=bool(files["master_weights"]))
         if files["master_weights"]:
             writer.write_indexed("master_weights", [files["master_weights"]])
+    _mark_done(checkpoint, folder)
     return notes + tensors.notes_on_copies(checkpoint)
+
+
+def _mark_done(checkpoint: Checkpoint, folder: Path) -> None:
+    """If training_args.bin speaks of a save in the background, readers look for each rank's word that it ended."""
+    arguments = lookup(checkpoint.manifest.metadata, dict, "arguments") or {}
+    if "async_save" in flags.words(arguments, "unified_checkpoint_config"):
+        for kind, rank in product(("model", "optimizer", "master"), range(checkpoint.manifest.layout.world_size)):
+            (folder / f".{kind}_weight.done.{rank}").write_bytes(pickle.dumps(rank, protocol=4))
 
 
 def _refuse_unfit(checkpoint: Checkpoint, sides: SideFiles, pieces: Collection[Piece]) -> None:

@@ -9,9 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from paddle_resume.errors import DamagedCheckpointError
-from paddle_resume.offline import contents
+from paddle_resume.offline import contents, stock_files, summaries
 from paddle_resume.offline.meter import Advance, Meter, silent
 from paddle_resume.plan.pieces import Piece
+from paddle_resume.stock import pickles
+from paddle_resume.stock.arrays import Array, parsing
+from paddle_resume.store import catalog
+from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import Stored
 from paddle_resume.store.tensor_file import BlockReader
@@ -32,6 +36,14 @@ class Findings:
     faults: list[Fault] = field(default_factory=list)
     non_finite: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     bytes: int = 0
+    has_checksums: bool = True
+
+    def count_non_finite(self, name: str, dtype: str, data: Bytes) -> None:
+        if contents.DTYPES[dtype].kind not in "biu":
+            numbers = data.view(contents.DTYPES[dtype])
+            if bad := numbers.size - int(np.count_nonzero(np.isfinite(numbers))):
+                nan = int(np.count_nonzero(np.isnan(numbers)))
+                self.non_finite[name].update(nan=nan, infinite=bad - nan)
 
     @property
     def obstacle(self) -> str | None:
@@ -41,6 +53,8 @@ class Findings:
 
 def check(path: Path, meter: Meter = silent, *, finite: bool = False) -> Findings:
     """Opening the manifest proves that each tensor is covered once. With `finite`, count NaN and infinity too."""
+    if not catalog.is_ours(path):
+        return _check_stock(path, meter, finite)
     try:
         checkpoint = Checkpoint(path)
     except DamagedCheckpointError as fault:
@@ -102,11 +116,8 @@ class _FileCheck:
             except DamagedCheckpointError as fault:
                 self._advance(stop - at)
                 return str(fault)
-            if self._finite and piece and contents.DTYPES[piece.dtype].kind not in "biu":
-                numbers = data.view(contents.DTYPES[piece.dtype])
-                if bad := numbers.size - int(np.count_nonzero(np.isfinite(numbers))):
-                    nan = int(np.count_nonzero(np.isnan(numbers)))
-                    self._findings.non_finite[str(piece.key)].update(nan=nan, infinite=bad - nan)
+            if self._finite and piece:
+                self._findings.count_non_finite(str(piece.key), piece.dtype, data)
             self._advance(data.size)
         return None
 
@@ -121,3 +132,41 @@ def _ranges(held: list[Stored], size: int) -> Iterator[tuple[int, int, Piece | N
         end = max(end, stored.offset + stored.piece.nbytes)
     if end < size:
         yield end, size, None
+
+
+def _check_stock(path: Path, meter: Meter, finite: bool) -> Findings:
+    """Such files have no checksums. They must be all there, well formed and readable."""
+    summary = summaries.summarise(path)
+    findings = Findings([Fault(summary.problem)] if summary.problem else [], has_checksums=False)
+
+    @contextlib.contextmanager
+    def reading(name: str | None) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpointError as fault:
+            findings.faults = [each for each in findings.faults if each.problem != str(fault)]
+            findings.faults.append(Fault(str(fault), name))
+
+    with reading(None), meter(f"Checking {path.name}", summary.bytes) as advance:
+        for small in stock_files.small_files(path):
+            with reading(small.name):
+                pickles.load(small)
+        for file in stock_files.tensor_files(path):
+            with reading(file.path.name):
+                for name, array in stock_files.arrays_in(file).items():
+                    for data in _stock_bytes(file.path, array):
+                        if finite:
+                            findings.count_non_finite(f"{name} in {file.path.name}", array.dtype, data)
+                        findings.bytes += data.size
+                        advance(data.size)
+    return findings
+
+
+def _stock_bytes(path: Path, array: Array) -> Iterator[Bytes]:
+    if array.inline is not None:
+        yield np.frombuffer(array.inline, np.uint8)
+        return
+    with parsing(path), path.open("rb") as file:
+        file.seek(array.offset)
+        for done in range(0, array.nbytes, _STEP):
+            yield np.frombuffer(file.read(min(_STEP, array.nbytes - done)), np.uint8)

@@ -15,7 +15,7 @@ def is_checkpoint(path: Path) -> bool:
     """As opposed to a run's folder, which may also hold the weights of its final save_model()."""
     if catalog.is_ours(path):
         return True
-    is_a_save = names.PENDING_MANIFEST in catalog.contents(path) or folders.has_weights(path)
+    is_a_save = names.PENDING_MANIFEST in catalog.contents(path) or folders.has_weights(path) or catalog.is_stock(path)
     return is_a_save and not catalog.numbered_folders(path)
 
 
@@ -30,7 +30,7 @@ def nothing_at(path: Path) -> CheckpointNotFoundError:
 
 def obstacle(path: Path, meter: Meter = silent, *, thorough: bool) -> DamagedCheckpointError | None:
     """Why a resume would pass `path` over. Without `thorough`, bytes are read only where a load found damage."""
-    fault = catalog.examine(path, 0).fault
+    fault = (catalog.examine if catalog.is_ours(path) else catalog.examine_stock)(path, 0).fault
     if isinstance(fault, DamagedCheckpointError):
         return fault
     if fault:

@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
+from paddle_resume.log import SECRET
+from paddle_resume.plan.layout import Layout
+from paddle_resume.stock import description
 from paddle_resume.store import catalog, names
 from paddle_resume.store.checkpoint import Checkpoint
 
 T = TypeVar("T")
 
-OURS = "paddle_resume"
+OURS, WEIGHTS = "paddle_resume", "weights"
 SOUND, DAMAGED, UNFINISHED, UNSUPPORTED = "sound", "damaged", "unfinished", "unsupported"
 
 
@@ -53,8 +56,7 @@ def lookup(value: object, kind: type[T], *keys: str) -> T | None:
     return value if isinstance(value, kind) else None
 
 
-def layout_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    layout = checkpoint.manifest.layout
+def layout_of(layout: Layout) -> dict[str, Any]:
     return {"description": str(layout), **msgspec.structs.asdict(layout)}
 
 
@@ -78,8 +80,10 @@ def summarise(path: Path) -> Summary:
     )
     if catalog.is_ours(path):
         _add_ours(summary)
+    elif catalog.is_stock(path):
+        _add_stock(summary)
     else:
-        _add_other(summary, state)
+        _add_other(summary)
     summary.metric = _metric(state, summary)
     return summary
 
@@ -90,7 +94,7 @@ def _add_ours(summary: Summary) -> None:
         checkpoint = Checkpoint(summary.path)
         manifest = checkpoint.manifest
         summary.global_step, summary.saved_at = manifest.global_step, manifest.saved_at
-        summary.layout = layout_of(checkpoint)
+        summary.layout = layout_of(manifest.layout)
         summary.consumed_samples = lookup(manifest.metadata, int, "consumed_samples")
         summary.best = lookup(manifest.metadata, dict, "best")
         summary.arguments = lookup(manifest.metadata, dict, "arguments") or {}
@@ -99,8 +103,36 @@ def _add_ours(summary: Summary) -> None:
         set_fault(summary, fault)
 
 
-def _add_other(summary: Summary, state: dict[str, Any]) -> None:
-    summary.state, summary.problem = UNFINISHED, f"{summary.path} is a save that was never committed."
+def _add_stock(summary: Summary) -> None:
+    found = description.describe(summary.path)
+    summary.format, summary.best, summary.arguments = (
+        f"stock {found.format}",
+        found.best,
+        _without_secrets(found.arguments),
+    )
+    summary.global_step = summary.global_step if found.global_step is None else found.global_step
+    summary.consumed_samples = found.consumed_samples
+    summary.layout = layout_of(found.layout) if found.layout else None
+    # Only the file system knows when.
+    with contextlib.suppress(OSError, ValueError, OverflowError):
+        modified = (summary.path / description.TRAINER_STATE).stat().st_mtime
+        summary.saved_at = datetime.fromtimestamp(modified, timezone.utc).isoformat(timespec="seconds")
+    if found.fault:
+        set_fault(summary, found.fault)
+
+
+def _without_secrets(flags: dict[str, Any]) -> dict[str, Any]:
+    """The stock Trainer saves them, and what the command prints ends up in logs."""
+    kept = {name: value for name, value in flags.items() if not SECRET.search(str(name))}
+    return {name: _without_secrets(value) if isinstance(value, dict) else value for name, value in kept.items()}
+
+
+def _add_other(summary: Summary) -> None:
+    """A folder of weights, unless it has a checkpoint's name or a commit's mark."""
+    if summary.global_step is None and names.PENDING_MANIFEST not in catalog.contents(summary.path):
+        summary.format = WEIGHTS
+    else:
+        summary.state, summary.problem = UNFINISHED, f"{summary.path} is a save that has not finished."
 
 
 def set_fault(summary: Summary, fault: CheckpointError) -> None:
@@ -108,7 +140,7 @@ def set_fault(summary: Summary, fault: CheckpointError) -> None:
 
 
 def _trainer_state(path: Path) -> dict[str, Any]:
-    file = path / "trainer_state.json"
+    file = path / description.TRAINER_STATE
     with contextlib.suppress(OSError, ValueError, RecursionError):
         if file.is_file():
             return lookup(json.loads(file.read_bytes()), dict) or {}

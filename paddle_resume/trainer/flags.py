@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from paddlenlp.trainer.trainer_utils import IntervalStrategy
 
 from paddle_resume.errors import unsupported
-from paddle_resume.log import logger
+from paddle_resume.log import SECRET, logger
 
 _ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"
 _INERT = {
@@ -26,7 +25,6 @@ _INERT = {
     "pdc_download_ckpt": "nothing is downloaded",
     "auto_parallel_resume_form_hybrid_parallel": "auto parallel is not supported",
 }
-_SECRET = re.compile(r"(^|_)(api_key|access_key|token|secret|password|proxy)$")
 # These differ between any two launches, or show in the layout.
 _NOISE = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 
@@ -81,7 +79,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if depth < 8 and isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
     if depth < 8 and isinstance(value, Mapping):
-        return {str(key): _plain(item, depth + 1) for key, item in value.items() if not _SECRET.search(str(key))}
+        return {str(key): _plain(item, depth + 1) for key, item in value.items() if not SECRET.search(str(key))}
     return f"<{type(value).__name__}>"
 
 
@@ -93,7 +91,7 @@ def recorded(args: Any) -> dict[str, Any]:
 
 def without_secrets(args: Any) -> Any:
     clean = copy.copy(args)
-    vars(clean).update(dict.fromkeys(filter(_SECRET.search, vars(args))))
+    vars(clean).update(dict.fromkeys(filter(SECRET.search, vars(args))))
     return clean
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from functools import partial
 from unittest import mock
 
@@ -13,14 +14,16 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddlenlp import trainer as stock
 from paddlenlp.peft import LoRAModel
 from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer, BertTokenizer, LlamaForCausalLM
+from safetensors.numpy import load_file
 
-from paddle_resume import ShardingIO, open_checkpoint
+from paddle_resume import ShardingIO, Trainer, open_checkpoint
 from tests.kit import command, data, llms, runs
 from tests.kit.forks import in_new_process
 from tests.kit.layouts import LAYOUTS, SAVED_AT, SMOOTH, on_layout, train, whole
 
 LLAMA = partial(llms.llama, **llms.FUSED, tie_word_embeddings=True)
 TOKENS = {"data": partial(data.Tokens, 60), "max_steps": 4, "save_steps": 2}
+ASYNC = {"unified_checkpoint": True, "unified_checkpoint_config": "async_save"}
 SOURCES = ("tensor x pipeline", "stage 3")
 SAVED = f"checkpoint-{SAVED_AT}"
 
@@ -61,15 +64,15 @@ def half():
     return HalfLlama(llms.llama().config).to(dtype="bfloat16")
 
 
-def scaled(out, *resume, **options):
-    """The CPU has no float16 either, but a scaler works in any type."""
-    result = runs.build(out, **options)
-    trainer = result.trainer
-    # The scaler turns itself off unless it sees an accelerator.
-    with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
-        trainer.do_grad_scaling, trainer.scaler = True, paddle.amp.GradScaler(True, 8.0, incr_every_n_steps=3)
-    trainer.train(*resume)
-    return runs.weights_of(trainer.model), trainer.scaler.state_dict()
+def scaled(host):
+    class Scaled(host):
+        def _wrap_amp_model(self, args, model):
+            # The scaler turns itself off unless it sees an accelerator.
+            with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
+                self.scaler = paddle.amp.GradScaler(init_loss_scaling=8.0, incr_every_n_steps=3)
+            self.do_grad_scaling, self.amp_dtype = True, "float16"
+
+    return TOKENS | {"model": llms.llama, "sampler": "paddle", "fp16": True, "trainer": Scaled}
 
 
 def noisy(layout):
@@ -80,8 +83,11 @@ def in_one_process(folder, layout):
     found = {}
     for source in SOURCES:
         command.ok("export", folder / source / SAVED, folder / f"{source}, weights", "--shard-size", "8kB")
-        model = AutoModelForCausalLM.from_pretrained(str(folder / f"{source}, weights"))
-        found[source, "loaded"] = runs.weights_of(model)
+        fused = LlamaForCausalLM.from_pretrained(str(folder / f"{source}, weights"), config=LLAMA().config)
+        # PaddleNLP saves no config with the flags for fusing, and splits the weights as it loads them.
+        plain = AutoModelForCausalLM.from_pretrained(str(folder / f"{source}, weights"))
+        found[source, "loaded"] = runs.weights_of(fused)
+        found[source, "logits"] = [model(paddle.arange(8).reshape([1, 8]))[0].numpy() for model in (fused, plain)]
         unified(folder / source)
         options = SMOOTH | TOKENS | layout.options() | {"model": LLAMA, "sampler": "pretraining"}
         found[source, "stock"] = resume_stock(folder / source, **options)
@@ -103,10 +109,10 @@ def in_one_process(folder, layout):
     adapter = LoRAModel.from_pretrained(llms.llama(**llms.FUSED), str(folder / "adapter, weights"))
     found["adapter, loaded"] = {name: each.numpy() for name, each in adapter.get_trainable_state_dict().items()}
 
-    options = TOKENS | {"model": llms.llama, "sampler": "paddle"}
-    found["scaled"] = scaled(folder / "scaled", **options)
-    theirs = {"trainer": stock.Trainer, "arguments": stock.TrainingArguments, "unified_checkpoint": True}
-    found["scaled", "stock"] = scaled(folder / "out", str(unified(folder / "scaled")), **options, **theirs)
+    theirs = scaled(stock.Trainer) | {"arguments": stock.TrainingArguments, "unified_checkpoint": True}
+    found["scaled"] = runs.run(folder / "scaled", **scaled(Trainer))
+    found["scaled", "stock"] = runs.run(folder / "stock unified", str(unified(folder / "scaled")), **theirs)
+    found["scalers"] = [found[name].trainer.scaler.state_dict() for name in ("scaled", ("scaled", "stock"))]
     return found
 
 
@@ -120,7 +126,7 @@ def base_with_tokenizer(folder, layout):
 
 
 def on_source(folder, name, layout):
-    return {name: train(folder / name, layout, model=LLAMA, sampler="pretraining")}
+    return {name: train(folder / name, layout, model=LLAMA, sampler="pretraining", **ASYNC)}
 
 
 def on_tensor_ranks(folder, layout):
@@ -134,9 +140,11 @@ def on_tensor_ranks(folder, layout):
 
 
 def on_sharded_ranks(folder, layout):
-    """From tied pipeline stages."""
     options = SMOOTH | TOKENS | layout.options() | {"model": LLAMA, "sampler": "pretraining"}
-    return {"sharded stock": resume_stock(folder / SOURCES[0], **options)}
+    return {
+        "sharded stock": resume_stock(folder / SOURCES[0], **options),
+        "stock default": runs.run_stock(folder / "stock default", **options, wandb_api_key="hunter2"),
+    }
 
 
 def visit_all(folder):
@@ -172,6 +180,7 @@ def test_the_reader_gives_every_tensor_whole(found, folder, source):
 @pytest.mark.parametrize("source", SOURCES)
 def test_from_pretrained_opens_the_export_of_any_layout(found, folder, source):
     runs.assert_same_tensors(found[source, "loaded"][0], tied_weights(whole(found[source], SAVED_AT)))
+    np.testing.assert_allclose(*found[source, "logits"][0], rtol=0, atol=2e-6)
     assert len(list((folder / f"{source}, weights").glob("*.safetensors"))) > 1
     assert "parallel" not in (folder / f"{source}, weights" / "config.json").read_text()
 
@@ -198,7 +207,7 @@ def test_float32_weights_come_from_the_master_weights(found):
     assert (found["float32"][0][name] != run.weights[name].view(ml_dtypes.bfloat16).astype("float32")).any()
 
 
-@pytest.mark.parametrize("name", ["noisy", "half", "adapter", "split noisy"])
+@pytest.mark.parametrize("name", ["noisy", "half", "adapter", "scaled", "split noisy"])
 def test_the_stock_trainer_goes_on_bit_for_bit_from_a_unified_export(found, name):
     for resumed, unbroken in zip(found[name, "stock"], found[name], strict=True):
         assert resumed.first_step == SAVED_AT
@@ -208,10 +217,9 @@ def test_the_stock_trainer_goes_on_bit_for_bit_from_a_unified_export(found, name
 
 
 def test_the_stock_trainer_gets_the_loss_scale(found):
-    (weights, state), (expected_weights, expected) = found["scaled", "stock"][0], found["scaled"][0]
+    expected, resumed = found["scalers"][0]
     assert (expected["scale"], expected["incr_count"]) == (16, 1)
-    assert state == expected
-    runs.assert_same_tensors(weights, expected_weights)
+    assert resumed == expected
 
 
 def test_the_stock_trainer_goes_on_from_another_layout(found):
@@ -241,3 +249,48 @@ def test_list_and_inspect_show_what_the_trainer_did(found, folder):
     assert (report["global_step"], report["max_steps"], report["arguments"]["learning_rate"]) == (4, 4, 1e-3)
     assert report["layout"]["description"] == "4 ranks (tensor parallel x2, pipeline parallel x2)"
     assert command.ok("verify", folder / SOURCES[0], "--finite")["ok"]
+
+
+def test_list_and_inspect_tell_of_stock_checkpoints(found, folder):
+    listed = command.ok("list", folder / "stock default")["checkpoints"]
+    assert [(each["global_step"], each["consumed_samples"], each["auto"]) for each in listed] == [
+        (4, 48, True),
+        (2, 24, False),
+    ]
+    assert {(each["format"], each["state"], each["layout"]["description"]) for each in listed} == {
+        ("stock default", "sound", "2 ranks (sharding stage 1 x2)")
+    }
+    assert command.run("latest", folder / "stock default").out == f"{folder}/stock default/checkpoint-4\n"
+    assert command.ok("prune", folder / "stock default", "--keep", "1")["delete"] == []
+    for name, result in (("stock default", found["stock default"][0]), ("stock unified", found["scaled"][0])):
+        report = command.ok("inspect", folder / name, "--tensors")
+        shapes = {each["name"]: tuple(each["shape"]) for each in report["tensors"] if each["section"] == "model"}
+        assert (report["format"], report["global_step"], report["arguments"]["max_steps"]) == (name, 4, 4)
+        assert shapes == {name: array.shape for name, array in result.weights.items()}
+        assert "hunter2" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("stock default", "optimizer.shard01.pdopt"), ("stock unified", "model-00001-of-00001.safetensors")],
+)
+def test_verify_finds_what_it_can_in_stock_checkpoints(found, folder, tmp_path, name, file):
+    copy = shutil.copytree(folder / name / "checkpoint-4", tmp_path / "checkpoint-4")
+    (result,) = command.ok("verify", tmp_path, "--finite")["checkpoints"]
+    assert not result["has_checksums"]
+    content = (copy / file).read_bytes()
+    arrays = paddle.load(str(copy / file), return_numpy=True) if name == "stock default" else load_file(copy / file)
+    tensor, array = max(arrays.items(), key=lambda item: np.size(item[1]))
+    (copy / file).write_bytes(content.replace(array.tobytes(), np.full_like(array, np.nan).tobytes()))
+    assert command.run("verify", copy).status == 0
+    (result,) = command.run("verify", copy, "--finite", "--json").json["checkpoints"]
+    assert result["non_finite"] == [{"tensor": f"{tensor} in {file}", "nan": array.size, "infinite": 0}]
+    (copy / file).write_bytes(content[:-100])
+    printed = command.run("verify", copy)
+    assert (printed.status, printed.out.count(f"{file} cannot be read")) == (1, 1)
+    assert command.ok("list", tmp_path)["checkpoints"][0]["state"] == "damaged"
+
+
+def test_exports_pass_for_complete_stock_folders(found, folder):
+    for name in ("tensor x pipeline, unified", "half, unified", "adapter, unified", "stage 3, weights"):
+        assert command.ok("verify", folder / name, "--finite")["ok"]
