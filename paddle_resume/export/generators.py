@@ -16,27 +16,21 @@ _PREFIX = "rng/"
 class _Generator:
     """Stands in for Paddle's GeneratorState."""
 
-    state: tuple[int, int, int, list[int]]  # device, seed, offset and the engine's text
+    device: int
+    saved: tuple[int, int, bytes]  # the seed, the offset and the engine
 
-
-class _Pickler(pickle._Pickler):
-    """The usual pickler names a class only after importing it."""
-
-    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        if not isinstance(obj, _Generator):
-            super().save(obj, save_persistent_id)  # type: ignore[misc]
-            return
-        write = self.write  # type: ignore[attr-defined]
-        write(pickle.GLOBAL + b"paddle.base.libpaddle\nGeneratorState\n" + pickle.EMPTY_TUPLE + pickle.NEWOBJ)
-        self.save(obj.state)
-        write(pickle.BUILD)
+    def __getstate__(self) -> object:
+        seed, offset, engine = self.saved
+        return self.device, seed, offset, list(engine)
 
 
 def write(checkpoint: Checkpoint, folder: Path, cards: int | None) -> None:
     count = checkpoint.manifest.layout.world_size
     states = [_of_rank(checkpoint, rank, cards) for rank in range(count)]
-    with (folder / ("rng_state.pth" if count == 1 else f"rng_state_{count}.pth")).open("wb") as file:
-        _Pickler(file, protocol=4).dump(states[0] if count == 1 else states)
+    # pickle names a class only after importing it. Protocol 3 has the name once, as two lines with no length.
+    data = pickle.dumps(states[0] if count == 1 else states, protocol=3)
+    data = data.replace(f"{__name__}\n{_Generator.__name__}\n".encode(), b"paddle.base.libpaddle\nGeneratorState\n", 1)
+    (folder / ("rng_state.pth" if count == 1 else f"rng_state_{count}.pth")).write_bytes(data)
 
 
 def _of_rank(checkpoint: Checkpoint, rank: int, cards: int | None) -> dict[str, Any]:
@@ -54,18 +48,13 @@ def _of_rank(checkpoint: Checkpoint, rank: int, cards: int | None) -> dict[str, 
 
     def on_each_device(name: str) -> list[_Generator]:
         # A rank draws only from its own card's generator, and may come back on another card.
-        return [_generator(saved[name], device) for device in (range(cards) if own and cards else [-1])]
+        return [_Generator(device, saved[name]) for device in (range(cards) if own and cards else [-1])]
 
     streams = {name.split("/", 2)[2]: on_each_device(name) for name in saved if name.startswith("tracker/")}
     return {
         "python": saved["python"],
         "numpy": saved["numpy"],
-        "cpu": _generator(saved["paddle/cpu"], -1),
+        "cpu": _Generator(-1, saved["paddle/cpu"]),
         "cuda": on_each_device(own or "paddle/cpu"),
         "hybrid_parallel_rng_state_tracker": streams,
     }
-
-
-def _generator(plain: tuple[int, int, bytes], device: int) -> _Generator:
-    seed, offset, engine = plain
-    return _Generator((device, seed, offset, list(engine)))

@@ -1,5 +1,6 @@
 """Real runs on real layouts, as the command and the reader see them, and as PaddleNLP loads their exports."""
 
+import gc
 import json
 import random
 import shutil
@@ -148,6 +149,7 @@ def on_sharded_ranks(folder, layout):
 
 
 def visit_all(folder):
+    gc.freeze()  # PaddleNLP's loaders collect garbage after every file
     found = on_layout(LAYOUTS["one process"], partial(base_with_tokenizer, folder))
     for name in SOURCES:
         found |= on_layout(LAYOUTS[name], partial(on_source, folder, name))
