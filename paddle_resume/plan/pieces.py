@@ -24,6 +24,8 @@ MAX_BOXES = 1024
 MASTER = "master"  # the slot for a parameter's float32 copy
 OWN_VALUE = "value"  # the slot for the weight of a parameter that is not part of the model
 TIED = "tied"  # the part of a later pipeline stage's copy of a tied weight
+# Slots that end so depend only on the number of steps, so all shards of a parameter have the same.
+COUNTERS = ("_pow_acc", "_pow", "mu_product")
 
 
 class Box(Struct, frozen=True, gc=False, cache_hash=True):

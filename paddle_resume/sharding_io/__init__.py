@@ -1,7 +1,7 @@
 """ShardingIO: saving and loading a model and its optimizer on any number of ranks."""
 
 from paddle_resume.sharding_io.component import ShardingIO
-from paddle_resume.sharding_io.loading import Restored
+from paddle_resume.sharding_io.opened import Restored
 from paddle_resume.sharding_io.saving import Saved
 
 __all__ = ["Restored", "Saved", "ShardingIO"]

@@ -8,7 +8,7 @@ from typing import Any
 from paddle_resume.errors import CheckpointError
 from paddle_resume.plan.layout import Layout
 from paddle_resume.sharding_io import loading
-from paddle_resume.sharding_io.loading import Restored
+from paddle_resume.sharding_io.opened import Restored
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Request, Saved, Saver
 from paddle_resume.state.training import TrainingState
 from paddle_resume.store.catalog import clean_path

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -73,11 +73,14 @@ class Fitting:
     def _identified(self, piece: Piece) -> Piece:
         return listings.identified(piece, self._ambiguous)
 
-    def fit(self, *, weights_only: bool) -> Fit:
-        """Collective. Gives the optimizer room for the saved state, unless the load is refused."""
+    def fit(self, *, weights_only: bool, omitted: Container[str] = ()) -> Fit:
+        """Collective. Gives the optimizer room for the saved state, unless the load is refused.
+
+        `omitted` are weights that the checkpoint's format never holds.
+        """
         with ranks.together():
             self._state.model.find_base({piece.name for piece in self._checkpoint.pieces("model")})
-            lives = self._state.weights(self._place_of)
+            lives = [live for live in self._state.weights(self._place_of) if live.piece.name not in omitted]
             optimizer = None if weights_only else self._state.optimizer_state(self._place_of)
         weights = needed_by_all(lives)
         self._ambiguous = listings.ambiguous_experts(weights)
@@ -123,7 +126,7 @@ class Fitting:
 
     def _check_kind(self, optimizer: OptimizerState) -> None:
         checkpoint = self._checkpoint
-        if checkpoint.manifest.optimizer != optimizer.kind:
+        if checkpoint.manifest.optimizer not in (optimizer.kind, None):  # stock checkpoints do not name it
             change = f"it is {optimizer.kind}, and the checkpoint's was {checkpoint.manifest.optimizer}"
             if not checkpoint.pieces("optimizer"):
                 raise _refusal(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)

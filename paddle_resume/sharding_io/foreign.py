@@ -1,63 +1,100 @@
-"""Loading whole weights from a folder that another tool wrote."""
+"""Opening a folder that the stock Trainer or save_pretrained wrote, so that it loads like a checkpoint of ours."""
 
-import functools
-from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from msgspec.structs import replace
+import paddle
+from paddle.optimizer.lr import LambdaDecay
 
-from paddle_resume.errors import IncompatibleCheckpointError
-from paddle_resume.plan import listings
-from paddle_resume.plan.pieces import TIED, Piece
-from paddle_resume.plan.reads import SavedTensors
-from paddle_resume.sharding_io.fitting import judge, needed_by_all
-from paddle_resume.state import ranks
-from paddle_resume.state.tensors import assign, code_of_array
-from paddle_resume.state.training import TrainingState
-from paddle_resume.stock.weights import read_weights
-from paddle_resume.store.arrays import converted, extract
+from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.log import logger
+from paddle_resume.plan.reads import is_master
+from paddle_resume.sharding_io.opened import Opened, Restored
+from paddle_resume.state import generators, layout, ranks, rng, stock_model, topology
+from paddle_resume.state.training import RNG, TrainingState
+from paddle_resume.stock import description, flags, folders, tensors, values
+from paddle_resume.stock.contents import Contents
+from paddle_resume.stock.description import Description
+from paddle_resume.stock.placing import Reader
+from paddle_resume.stock.tensors import Files
+from paddle_resume.store.stock_checkpoint import StockCheckpoint
 
 
-def load_weights(state: TrainingState, path: Path, *, strict: bool) -> None:
+def opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
     """Collective."""
-    model = state.model
-    read = functools.partial(read_weights, path, adapter=model.adapter_only)
-    with ranks.together():
-        # Such a folder has one copy of a tied weight, perhaps under each of its names.
-        lives = [
-            live._replace(piece=replace(live.piece, part="")) if live.piece.part == TIED else live
-            for live in state.weights()
-        ]
-        unlisted = model.state_dict().keys() - {live.piece.name for live in lives}
-        # Of an adapter, it holds only what is trained.
-        frozen = {name for name, is_frozen in model.frozen().items() if is_frozen and model.adapter_only}
-        try:
-            saved = [Piece("model", str(name), code_of_array(array), array.shape) for name, array in read()]
-        except ValueError as error:
-            raise IncompatibleCheckpointError(f"{path} cannot be loaded: {error}.") from error
-    needed = needed_by_all(lives)
-    ambiguous, names = listings.ambiguous_experts(needed), {piece.name for piece in needed}
-    optional = set().union(*ranks.gather(unlisted | frozen))
-    present = {piece.name for piece in saved}
-    misfit = SavedTensors(piece for piece in saved if piece.name in names or piece.name not in optional).misfit(
-        (
-            listings.identified(piece, ambiguous)
-            for piece in needed
-            if piece.name in present or piece.name not in optional
-        ),
-        "model",
-    )
-    judge(misfit, path, "model", "Build the model that saved it, or open it with from_pretrained.", strict=strict)
 
-    holders = defaultdict(list)
-    for live in lives:
-        holders[live.piece.name].append(live)
+    def survey() -> tuple[Description, Files]:
+        found = description.describe(path)
+        if not (weights_only or found.fault or found.has_optimizer) and state.optimizer_state():
+            raise folders.only_weights(path)
+        without_state = weights_only or (not found.fault and state.optimizer_state() is None)
+        return found, tensors.needed_files(found, weights_only=without_state, adapter=state.model.adapter_only)
+
+    found, files = ranks.gathered(lambda: [] if ranks.rank() else [survey()])[0][0]
+    model = stock_model.described(state, files.layout.tensor_parallel)
+    parsed = _read_between_ranks(files.paths)
+    reader = Reader(ranks.rank(), topology.tensor_seat().rank, layout.expert_seat(state.sharding).rank)
     with ranks.together():
-        for name, array in read():
-            for live in holders[name]:
-                dtype = code_of_array(array)
-                data = extract(np.ascontiguousarray(array).reshape(-1).view(np.uint8), replace(live.piece, dtype=dtype))
-                assign(live, converted(data, dtype, live.piece.dtype))
-        if optimizer := state.optimizer_state():
-            optimizer.follow_weights()
+        inventory = tensors.inventory(files, model.generated, parsed)
+        same_seats = files.layout.seats == state.layout.seats
+        checkpoint = StockCheckpoint(found, files, inventory, model, reader if same_seats else None)
+        present = {piece.name for piece in checkpoint.pieces("model")}
+        state.model.find_base(present)
+        saved, differed = ({}, set()) if weights_only else _values(state, checkpoint)
+    # Of an adapter's model, the files hold only what is trained.
+    untrained = {name for name, tensor in state.model.tensors().items() if tensor.stop_gradient}
+    omitted = untrained - present if state.model.adapter_only else set()
+    if found.global_step is None:
+        return Opened(checkpoint, Restored(path), saved, differed, omitted)
+    restored = Restored(path, found.global_step, files.layout, checkpoint.manifest.metadata, stock=found)
+    return Opened(checkpoint, restored, saved, differed, omitted)
+
+
+def _read_between_ranks(paths: list[Path]) -> list[Contents]:
+    """Collective. Each file is parsed by one rank. What travels is where the arrays lie, not the arrays."""
+    count = ranks.world_size()
+    shares = ranks.gathered(lambda: tensors.read_each(paths[ranks.rank() :: count]))
+    return [shares[index % count][index // count] for index in range(len(paths))]
+
+
+def _values(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[dict[str, Any], set[str]]:
+    """As `TrainingState.values`, and the names of those that differed between ranks. What was not saved stays."""
+    path, arguments, optimizer = checkpoint.path, checkpoint.description.arguments, state.optimizer_state()
+    saved = state.values(optimizer)
+    if scheduler := values.state_dict(path / description.SCHEDULER):
+        # Other formulas may build on the last rate, and the file does not say whether this one does.
+        is_pure = isinstance(next(iter(state.schedulers(optimizer)), None), LambdaDecay)
+        saved["schedulers"] = [{"state": scheduler, "forgotten": {}, "follows_formula": is_pure}]
+    else:
+        saved["schedulers"] = []
+    scaler = values.state_dict(path / description.SCALER)
+    if scaler and (lacking := saved["scaler"].keys() - scaler.keys()):
+        raise DamagedCheckpointError(f"{path / description.SCALER} lacks {sorted(lacking)}.")
+    saved["scaler"] = scaler
+
+    stateful = {piece.name for piece in checkpoint.pieces("optimizer") if not is_master(piece)}
+    if optimizer and not stateful and optimizer.kind != "SGD" and ranks.rank() == 0:
+        logger.warning(f"The optimizer's files in {path} hold no state, so {optimizer.kind} starts afresh.")
+    # The stock loop zeroes gradients, so a parameter that has state has a gradient too.
+    options = (flags.words(arguments, f"{kind}_parallel_config") for kind in ("sharding", "pipeline"))
+    released = arguments.get("release_grads") or any("enable_release_grads" in words for words in options)
+    if optimizer and not released:
+        saved["without_gradient"] = [name for name, piece in optimizer.weights().items() if piece.name not in stateful]
+
+    streams, differed = _generators(state, checkpoint)
+    if streams:
+        saved = {name: value for name, value in saved.items() if not name.startswith(RNG)}
+    return saved | {RNG + name: value for name, value in streams.items()}, {RNG + name for name in differed}
+
+
+def _generators(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[rng.States, set[str]]:
+    was, (kind, _, card) = checkpoint.manifest.layout, paddle.device.get_device().partition(":")
+    device = str(checkpoint.description.arguments.get("device", kind)).partition(":")[0]
+    everyone = values.generators(checkpoint.path, was.world_size, device, int(card or 0))
+    if not everyone:
+        if ranks.rank() == 0:
+            logger.warning(f"{checkpoint.path} holds no random generators, so dropout masks will not be the same.")
+        return {}, set()
+    keeps_own = generators.keeps_streams(was, state.layout) and ranks.rank() < was.world_size
+    differed = {name for name in rng.OFTEN_SHARED if len({rng.digest(each[name]) for each in everyone}) > 1}
+    return everyone[ranks.rank() if keeps_own else 0], differed

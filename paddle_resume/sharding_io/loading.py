@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.pieces import Key, Piece
 from paddle_resume.sharding_io import foreign
 from paddle_resume.sharding_io.fitting import Fitting
+from paddle_resume.sharding_io.opened import Opened, Restored
 from paddle_resume.sharding_io.reading import read_tensors
 from paddle_resume.sharding_io.saving import EXTRA
 from paddle_resume.state import generators, ranks
@@ -21,17 +21,6 @@ from paddle_resume.stock import folders
 from paddle_resume.store import catalog, values
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.locate import Located, locate
-
-
-@dataclass(frozen=True)
-class Restored:
-    """What `ShardingIO.load` loaded. A folder from another tool has no step and no layout."""
-
-    path: Path
-    step: int | None = None
-    layout: Layout | None = None  # of the run that saved it
-    metadata: dict[str, Any] = field(default_factory=dict)
-    extra: dict[str, Any] = field(default_factory=dict)  # this rank's own; on other ranks, rank 0's
 
 
 def find(path: Path, *, weights_only: bool, missing_ok: bool, hint: Path | None = None) -> Located:
@@ -57,10 +46,8 @@ def load(
             state.sharding.prepare_load()
     for path in located.paths:
         try:
-            if located.foreign:
-                foreign.load_weights(state, path, strict=strict)
-                return Restored(path)
-            restored = _load_ours(state, path, weights_only, strict, check, touched)
+            opened = (foreign.opened if path in located.stock else _opened)(state, path, weights_only=weights_only)
+            restored = _restore(state, opened, weights_only, strict, check, touched)
             if ranks.rank() == 0 and not weights_only:
                 catalog.note_damage(path, None)
             return restored
@@ -77,19 +64,12 @@ def load(
     return None
 
 
-def _load_ours(
-    state: TrainingState,
-    path: Path,
-    weights_only: bool,
-    strict: bool,
-    check: Callable[[Restored], None] | None,
-    touched: set[Key],
-) -> Restored:
+def _opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
+    """Collective."""
     with ranks.together():
         checkpoint = Checkpoint(path)
         manifest = checkpoint.manifest
-        optimizer = state.optimizer_state()
-        if optimizer and not weights_only and manifest.optimizer is None:
+        if state.optimizer_state() and not weights_only and manifest.optimizer is None:
             raise folders.only_weights(path)
         if ranks.rank() == 0:
             checkpoint.check_sizes()
@@ -97,12 +77,28 @@ def _load_ours(
                 # It may hold base weights that an older checkpoint would not overwrite. Adapters are small.
                 checkpoint.check_bytes()
         saved = {} if weights_only else _read_values(checkpoint, state.layout)
-        extra = {name.removeprefix(EXTRA): value for name, value in saved.items() if name.startswith(EXTRA)}
-        restored = Restored(path, manifest.global_step, manifest.layout, manifest.metadata, extra)
-        if check:
+    extra = {name.removeprefix(EXTRA): value for name, value in saved.items() if name.startswith(EXTRA)}
+    restored = Restored(path, manifest.global_step, manifest.layout, manifest.metadata, extra)
+    differed = {piece.name for piece in checkpoint.pieces("state") if piece.rank is not None}
+    return Opened(checkpoint, restored, saved, differed)
+
+
+def _restore(
+    state: TrainingState,
+    opened: Opened,
+    weights_only: bool,
+    strict: bool,
+    check: Callable[[Restored], None] | None,
+    touched: set[Key],
+) -> Restored:
+    checkpoint, restored, saved, differed, omitted = opened
+    path, manifest = checkpoint.path, checkpoint.manifest
+    with ranks.together():
+        optimizer = state.optimizer_state()
+        if check and restored.step is not None:
             check(restored)
 
-    fit = Fitting(state, checkpoint, strict=strict).fit(weights_only=weights_only)
+    fit = Fitting(state, checkpoint, strict=strict).fit(weights_only=weights_only, omitted=omitted)
     if spoilt := [key for key in fit.missing if key in touched]:
         raise IncompatibleCheckpointError(
             f"{path} lacks {listed(spoilt)}, which a damaged, newer checkpoint has overwritten. "
@@ -120,7 +116,6 @@ def _load_ours(
         if ranks.rank() == 0 and (changed := checkpoint.changed_side_files()):
             logger.warning(f"In {path}, {listed(changed)} changed since the save. A resume does not read them.")
     if not weights_only:
-        differed = {piece.name for piece in checkpoint.pieces("state") if piece.rank is not None}
         streams = {name.removeprefix(RNG): value for name, value in saved.items() if name.startswith(RNG)}
         generators.restore(
             streams, manifest.global_step, manifest.layout, state.layout, lambda name: RNG + name in differed

@@ -8,7 +8,7 @@ import paddle
 import xxhash
 from paddle.optimizer.lr import LRScheduler
 
-from paddle_resume.plan.pieces import MASTER, OWN_VALUE, Piece
+from paddle_resume.plan.pieces import COUNTERS, MASTER, OWN_VALUE, Piece
 from paddle_resume.state import accumulators
 from paddle_resume.state.places import PlaceOf
 from paddle_resume.state.sharding import Holder, Sharding
@@ -17,8 +17,6 @@ from paddle_resume.state.wrappers import optimizer_chain
 
 # State that is not kept for each parameter: LookAhead's step and L-BFGS's history.
 _GLOBAL_STATE = ("_global_step_var", "state")
-# These depend only on the number of steps, so all shards of a parameter have the same.
-_COUNTERS = ("_pow_acc", "_pow", "mu_product")
 
 
 class OptimizerState:
@@ -58,7 +56,7 @@ class OptimizerState:
         return found
 
     def _listed(self, holder: Holder, slot: str, tensor: paddle.Tensor) -> Iterator[Live]:
-        is_counter = slot.endswith(_COUNTERS) and tensor.size == 1
+        is_counter = slot.endswith(COUNTERS) and tensor.size == 1
         for member in holder.members:
             name = self._names[member.parameter.name]
             place, dtype = self._place_of(name, member.parameter), code_of(tensor, name)

@@ -53,7 +53,7 @@ class TrainingState:
             return None
         return OptimizerState(self._optimizer, self.sharding, self.model.tensors(), place_of or self.places.of)
 
-    def _schedulers(self, optimizer: OptimizerState | None) -> list[Any]:
+    def schedulers(self, optimizer: OptimizerState | None) -> list[Any]:
         found = [self._lr_scheduler, *(optimizer.schedulers if optimizer else ())]
         return list({id(scheduler): scheduler for scheduler in found if scheduler is not None}.values())
 
@@ -71,7 +71,7 @@ class TrainingState:
         """The state that is not a tensor of the model or of a parameter."""
         return {
             **{RNG + name: state for name, state in rng.capture().items()},
-            "schedulers": [schedules.scheduler_state(scheduler) for scheduler in self._schedulers(optimizer)],
+            "schedulers": [schedules.scheduler_state(scheduler) for scheduler in self.schedulers(optimizer)],
             "scaler": {} if self._scaler is None else self._scaler.state_dict(),
             "optimizer": {} if optimizer is None else optimizer.global_state(),
             "without_gradient": None if optimizer is None else optimizer.without_gradient(),
@@ -82,7 +82,7 @@ class TrainingState:
         self, optimizer: OptimizerState | None, saved: Mapping[str, Any], was: Layout, untrained: Collection[str]
     ) -> None:
         """Restore all of `values` but the generators. `untrained` adds to the parameters without a gradient."""
-        schedulers = self._schedulers(optimizer)
+        schedulers = self.schedulers(optimizer)
         if len(schedulers) != len(saved["schedulers"]):
             logger.warning(
                 f"The checkpoint holds {len(saved['schedulers'])} learning-rate schedulers, and this run has "

@@ -10,22 +10,20 @@ WEIGHTS_ONLY_ADVICE = (
 )
 
 
-def has_weights(folder: Path) -> bool:
-    patterns = ("*model*.pdparams", "*model*.safetensors", "master_weights*.safetensors")
+def _has(folder: Path, *patterns: str) -> bool:
     try:
         return any(any(folder.glob(pattern)) for pattern in patterns)
     except (OSError, ValueError):
         return False
 
 
-def refusal(folder: Path) -> IncompatibleCheckpointError:
-    """Why a run cannot go on from a folder of weights that has no manifest."""
-    if any(folder.glob("optimizer*")):
-        return IncompatibleCheckpointError(
-            f"{folder} was written by the stock Trainer, whose optimizer state paddle_resume does not read. "
-            f"Finish that run with the stock Trainer, or use another output_dir. {WEIGHTS_ONLY_ADVICE}"
-        )
-    return only_weights(folder)
+def has_weights(folder: Path) -> bool:
+    return _has(folder, "*model*.pdparams", "*model*.safetensors", "master_weights*.safetensors")
+
+
+def has_more_than_weights(folder: Path) -> bool:
+    """Whether the stock Trainer was saving a checkpoint here. save_model and save_state write none of these."""
+    return _has(folder, "rng_state*.pth", "optimizer*.pdopt", "optimizer*.safetensors")
 
 
 def only_weights(folder: Path) -> IncompatibleCheckpointError:

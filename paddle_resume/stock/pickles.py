@@ -32,7 +32,7 @@ _DTYPES = {
 _ALLOWED = frozenset(
     ("_codecs.encode", "builtins.tuple", "builtins.bytes", "collections.OrderedDict", "numpy.dtype", "numpy.ndarray")
 ) | {f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("_reconstruct", "scalar")}
-_GENERATOR = "paddle.base.libpaddle.GeneratorState"
+GENERATOR = "paddle.base.libpaddle.GeneratorState"
 _SMALL_NUMBERS = re.compile(rb"(?:K.){64,}e", re.DOTALL)
 _ENDINGS = (b"s.", b"u.", b"e.", b"a.", b"b.", b"\x94.", b"q\x00.")
 _STANDARD: dict[int, Any] = pickle._Unpickler.dispatch
@@ -97,7 +97,7 @@ class _Unpickler(pickle._Unpickler):
 
     def find_class(self, module: str, name: str) -> Inert:
         full = f"{module}.{name}".replace("__builtin__.", "builtins.")
-        if not (self._any_class or full in _ALLOWED or full == _GENERATOR):
+        if not (self._any_class or full in _ALLOWED or full == GENERATOR):
             raise pickle.UnpicklingError(f"it asks for {full}, which is not an array")
         return Inert(full)
 
@@ -135,7 +135,7 @@ class _Unpickler(pickle._Unpickler):
     def _build(self) -> None:
         state = self.stack.pop()
         if isinstance(target := self.stack[-1], Inert):
-            if target.name == _GENERATOR:
+            if target.name == GENERATOR:
                 _, seed, offset, engine = state
                 state = int(seed), int(offset), bytes(iter(engine))
             target.state = state

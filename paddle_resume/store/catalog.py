@@ -11,6 +11,7 @@ from paddle_resume.stock import description, folders
 from paddle_resume.stock.description import Description
 from paddle_resume.store import manifest, names
 from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.store.stock_checkpoint import check_stock
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def is_ours(folder: Path) -> bool:
 def is_stock(folder: Path) -> bool:
     """Whether the stock Trainer saved here. Weights alone may be a script's, beside a save that never committed."""
     found = contents(folder)
-    has_more = folders.has_weights(folder) or any(map(description.RNG_FILE.fullmatch, found))
+    has_more = folders.has_weights(folder) or folders.has_more_than_weights(folder)
     return (
         description.TRAINER_STATE in found and has_more and names.PENDING_MANIFEST not in found and not is_ours(folder)
     )
@@ -174,8 +175,7 @@ def all_damaged(run: Path, faults: list[DamagedCheckpointError]) -> DamagedCheck
 
 def _check(path: Path, *, thoroughly: bool) -> None:
     if not is_ours(path):
-        if fault := description.describe(path).fault:
-            raise fault
+        check_stock(path, thoroughly=thoroughly)
         return
     checkpoint = Checkpoint(path)
     checkpoint.check_sizes()
@@ -189,7 +189,7 @@ def get_last_checkpoint(
     """The path of the newest sound checkpoint in a run's folder, or None if there is none at all.
 
     It checks the manifest and the size of every tensor file; with `verify`, or where damage was found
-    before, every byte of them.
+    before, every byte of them. Of a stock checkpoint, it checks that the save finished, or that every file parses.
     `signal_folder` and `uc_async_save` are accepted as by PaddleNLP's function, and not needed.
     """
     run = clean_path(folder)

@@ -24,9 +24,9 @@ _STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted
 class Checkpoint:
     """A checkpoint whose manifest is valid. Tensor bytes are checked as they are read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: manifest.Manifest | None = None) -> None:
         self.path = path
-        self.manifest = manifest.read(path / names.MANIFEST)
+        self.manifest = content or manifest.read(path / names.MANIFEST)
         self._stored: dict[Key, list[Stored]] = defaultdict(list)
         self._own_copies: dict[Piece, list[int]] = defaultdict(list)
         for stored in self.manifest.pieces:

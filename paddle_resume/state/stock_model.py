@@ -1,0 +1,87 @@
+"""Telling the reader of stock checkpoints what their files do not say about the model."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_resume.plan.places import Cut
+from paddle_resume.state import declarations, ranks, topology
+from paddle_resume.state.model import is_expert
+from paddle_resume.state.splits import Splits, is_split
+from paddle_resume.state.topology import Seat
+from paddle_resume.state.training import TrainingState
+from paddle_resume.stock.model import Model, Rule
+
+
+def _rule(cut: Cut) -> Rule:
+    return Rule(cut.axis, tuple(stop - start for start, stop in cut.ranges))
+
+
+class _PastSplits(Splits):
+    """How a model that is whole now was split when it was saved. Its layers no longer tell."""
+
+    def rule(self, tensor: paddle.Tensor) -> Rule | None:
+        if declared := declarations.split_of(tensor):
+            return Rule(*declared)
+        if action := self._action(tensor):
+            for axis in range(tensor.ndim):
+                local = [size // self._seat.degree if at == axis else size for at, size in enumerate(tensor.shape)]
+                if all(local) and (cut := self._probe(action, np.broadcast_to(0, local), axis)):
+                    return _rule(cut)
+            return None
+        owner = self._owners.get(id(tensor))
+        if (weight := getattr(owner, "weight", tensor)) is not tensor and weight is not None:
+            # A bias or a LoRA matrix is cut as its layer's weight is, if it shares the axis that is cut.
+            if not tensor.ndim or (rule := self.rule(weight)) is None:
+                return None
+            axis = tensor.ndim - 1 if rule.axis else 0
+            shares = (rule.axis or tensor.ndim > 1) and tensor.shape[axis] == weight.shape[rule.axis]
+            return Rule(axis, rule.blocks) if shares else None
+        if isinstance(owner, paddle.nn.Embedding):
+            return Rule(0, (1,))
+        return Rule(tensor.shape.index(self._vocabulary), (1,)) if tensor.shape.count(self._vocabulary) == 1 else None
+
+
+def _stock_names(layer: Any) -> dict[str, paddle.Tensor]:
+    """Prefix tuning saves its encoder alone, and a plain pipeline names its layers by its own stages."""
+    encoder = getattr(layer, "prefix_encoder", None)
+    return dict(layer.state_dict() if encoder is None else encoder.state_dict())
+
+
+def _of_this_rank(state: TrainingState, saved_degree: int) -> Model:
+    tensors, seat = state.model.tensors(), topology.tensor_seat()
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    model = Model()
+    splits = Splits(state.model.layer, names, seat) if min(seat.degree, saved_degree) > 1 else None
+    past = _PastSplits(state.model.layer, names, Seat(0, saved_degree)) if seat.degree == 1 < saved_degree else None
+    first = {}
+    for name, tensor in tensors.items():
+        place = state.places.of(name, tensor)
+        while place.fallback:
+            place = place.fallback
+        # A later stage's copy of a tied weight goes by the first stage's name.
+        first[id(tensor)], shape = place.name, list(tensor.shape)
+        rule = past and past.rule(tensor)
+        if splits and is_split(tensor) and (cut := splits.cut(tensor)):
+            rule, shape[cut.axis] = _rule(cut), cut.size
+        model.shapes[place.name] = None if splits and is_split(tensor) and not rule else tuple(shape)
+        model.rules |= {place.name: rule} if rule else {}
+        model.experts |= {place.name} if is_expert(tensor) else set()
+        model.generated[name] = tensor.name
+    for name, tensor in (_stock_names(state.model.layer) | state.model.state_dict()).items():
+        if first.get(id(tensor), name) != name:
+            model.aliases[name] = first[id(tensor)]
+    return model
+
+
+def described(state: TrainingState, saved_degree: int) -> Model:
+    """Collective. The whole model, for a checkpoint of that tensor-parallel degree."""
+    with ranks.together():
+        own = pickle.dumps(_of_this_rank(state, saved_degree))
+    parts = ranks.gather_distinct([own])
+    model = Model()
+    for blob in dict.fromkeys(blob for blobs in reversed(parts) for blob in blobs):
+        model.add(pickle.loads(blob))
+    return model
