@@ -96,6 +96,16 @@ class ResumableLoader:
         self._epoch = epoch
         samplers.set_epoch(self.original, epoch)
 
+    def epoch_start(self, epoch: int) -> Cursor:
+        """The cursor at the start of an epoch, if all before it were read to their end. This reads nothing."""
+        self.begin_epoch(epoch)
+        if (cursor := self._source.start(epoch, Cursor())).kind in ORDERS:
+            return cursor
+        cursor = Cursor()
+        for each in range(epoch + 1):
+            cursor = self._source.start(each, replace(cursor, exhausted=True))
+        return cursor
+
     def reopen(self) -> bool:
         """Enter the cursor's epoch, so that iteration goes on from there. False if nothing is left of it."""
         batches = self._source.batches(self.cursor)

@@ -1,6 +1,7 @@
 """Orders of an epoch that can be entered at any position. Pure arithmetic."""
 
 import struct
+import sys
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -56,6 +57,10 @@ class Order:
         is_shared = len(own.positions(last, batching)) * batching.world_size >= self.size - last + batching.world_size
         return replace(self, whole_steps=is_short and (is_shared or batching.full_only))
 
+    def for_ranks(self, world_size: int, length: int) -> "Order":
+        """The order that the same sampler gives that many ranks, from a dataset of `length` samples."""
+        return self
+
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
 
@@ -109,6 +114,35 @@ class PaddleOrder(Order):
     def index(self, position: int) -> int:
         return int(self._indices[position % self.size])
 
+    def for_ranks(self, world_size: int, length: int) -> Order:
+        return replace(self, size=-(-length // world_size) * world_size)
+
+
+@dataclass(frozen=True)
+class DrawnOrder(Order):
+    """That of the stock Trainer in one process, if nothing else draws from numpy's generator once it is seeded."""
+
+    kind = "drawn"
+    seed: int
+    epoch: int
+    workers: bool  # starting a loader's workers draws their seed
+
+    def shuffled(self) -> tuple[NDArray[np.int64], np.random.RandomState]:
+        """The epoch's samples, and the generator as that shuffle leaves it."""
+        generator, indices = np.random.RandomState(self.seed), np.arange(self.size)
+        for _ in range(self.epoch + 1):
+            if self.workers:
+                generator.randint(0, sys.maxsize)
+            indices = generator.permutation(self.size)
+        return indices, generator
+
+    @cached_property
+    def _indices(self) -> NDArray[np.int64]:
+        return self.shuffled()[0]
+
+    def index(self, position: int) -> int:
+        return int(self._indices[position % self.size])
+
 
 @dataclass(frozen=True)
 class PretrainingOrder(Order):
@@ -124,8 +158,11 @@ class PretrainingOrder(Order):
         # That sampler gives every rank all of it.
         return range(start, self.size)
 
+    def for_ranks(self, world_size: int, length: int) -> Order:
+        return replace(self, size=max(length // world_size * world_size - self.first, 0))
 
-ORDERS = {order.kind: order for order in (DefaultOrder, PaddleOrder, PretrainingOrder)}
+
+ORDERS = {order.kind: order for order in (DefaultOrder, PaddleOrder, DrawnOrder, PretrainingOrder)}
 
 
 def described(description: dict[str, Any]) -> Order:

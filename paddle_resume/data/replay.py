@@ -127,7 +127,9 @@ class Replay(Source):
                 skipped = min(max(wanted - count, 0), self._size(item))
                 if self._of_indices:
                     digest.update(_as_text(item[:skipped]))
-                    if skipped and count + skipped == wanted and same_ranks and digest.hexdigest() != order["digest"]:
+                    # A stock checkpoint has no digest.
+                    differs = cursor.order.get("digest") not in (None, digest.hexdigest())
+                    if skipped and count + skipped == wanted and same_ranks and differs:
                         warn_unrepeatable(self.kind)
                     digest.update(_as_text(item[skipped:]))
                 count += self._size(item)

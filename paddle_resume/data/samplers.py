@@ -25,7 +25,7 @@ class DefaultSampler(paddle.io.BatchSampler):
         self.seed = seed
         self.epoch = 0
 
-    def order(self) -> DefaultOrder:
+    def order(self) -> Order:
         return DefaultOrder(len(self.dataset), self.seed, self.epoch)
 
     def set_epoch(self, epoch: int) -> None:
@@ -49,7 +49,8 @@ def iterates_like(value: object, kind: type[Any]) -> bool:
 def known_order(sampler: Any) -> Order | None:
     """The order that `sampler` would give if it were iterated now."""
     if iterates_like(sampler, DefaultSampler):
-        return DefaultSampler.order(sampler)
+        order: Order = sampler.order()
+        return order
     if iterates_like(sampler, paddle.io.DistributedBatchSampler):
         return PaddleOrder(sampler.total_size, len(sampler.dataset), int(sampler.epoch) if sampler.shuffle else None)
     if iterates_like(sampler, PretrainingSampler):

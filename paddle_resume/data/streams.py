@@ -142,3 +142,12 @@ class StreamSource(Source):
         lanes = tuple(old | changed if index == lane else old for index, old in enumerate(cursor.order["lanes"]))
         cursor = replace(cursor, order=cursor.order | {"lanes": lanes, "turn": (lane + 1) % self._lanes})
         return replace(cursor, samples=self._read(cursor) * self._copies, batches=cursor.batches + 1)
+
+
+def after_batches(start: Cursor, batches: int, before: Batching, lanes: int) -> Cursor:
+    """Where a run that kept no cursor stood. It had `lanes` workers, which took turns."""
+    copies = before.world_size if start.order["copies"] > 1 else 1
+    each = before.width // copies
+    positions = tuple({"read": len(range(lane, batches, lanes)) * each} for lane in range(lanes))
+    order = start.order | {"copies": copies, "lanes": positions, "turn": batches % lanes}
+    return replace(start, samples=batches * before.width, batches=batches, order=order)

@@ -98,7 +98,7 @@ class Placing:
     def _place(self, copy: _Copy, some: Array) -> Place:
         name, degree = copy.name, self._layout.tensor_parallel
         merged = self._shapes.get((name, None))
-        local = self._shapes.get((name, copy.tp), merged if merged is not None else some.shape)
+        local = self._shapes.get((name, copy.tp), merged if merged and self._sliced else some.shape)
         place = Place(name, local, expert=copy.moe if name in self._ambiguous else None, part=TIED * copy.tied)
         if copy.tp is None:
             return place

@@ -42,7 +42,7 @@ class StockCheckpoint(Checkpoint):
     ) -> None:
         self.description = found
         self._rearranged: dict[str, Array] = {}
-        pieces = []
+        pieces: list[Stored] = []
         for piece, array in Placing(files, inventory, model).pieces(reader):
             if array.transposed or array.inline is not None:
                 self._rearranged[name := f"{array.file}/{len(pieces)}"] = array

@@ -8,7 +8,8 @@ from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Restored, ShardingIO
 from paddle_resume.state import ranks
-from paddle_resume.store import manifest, names
+from paddle_resume.stock import description
+from paddle_resume.store import catalog, manifest, names
 
 
 def track(args: Any, state: Any, metrics: dict[str, Any] | None, path: Path) -> None:
@@ -60,10 +61,17 @@ def _search(best: dict[str, Any], restored: Restored, output_dir: Path) -> str |
     for path in (output_dir / best["name"], restored.path.parent / best["name"], restored.path):
         with contextlib.suppress(CheckpointError):
             # A folder of that name may come from another run.
-            found = manifest.read(path / names.MANIFEST)
-            if found.global_step == step and found.metadata.get("best") == best:
+            if _step_and_best(path) == (step, best):
                 return str(path.with_name(path.name.removeprefix(names.REPLACED)))
     return None
+
+
+def _step_and_best(path: Path) -> tuple[int | None, object]:
+    if catalog.is_stock(path):
+        stock = description.describe(path)
+        return stock.global_step, stock.best
+    found = manifest.read(path / names.MANIFEST)
+    return found.global_step, found.metadata.get("best")
 
 
 def load(state: Any, io: ShardingIO, *, strict: bool) -> None:

@@ -87,8 +87,12 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 def recorded(args: Any) -> dict[str, Any]:
     """The flags as JSON, without credentials."""
-    flags: dict[str, Any] = _plain({field.name: getattr(args, field.name, None) for field in dataclasses.fields(args)})
-    return flags
+    return as_json({field.name: getattr(args, field.name, None) for field in dataclasses.fields(args)})
+
+
+def as_json(flags: Mapping[str, Any]) -> dict[str, Any]:
+    plain: dict[str, Any] = _plain(flags)
+    return plain
 
 
 def without_secrets(args: Any) -> Any:

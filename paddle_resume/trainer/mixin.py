@@ -8,6 +8,7 @@ from typing import Any
 
 from paddlenlp.trainer.trainer_utils import has_length
 
+from paddle_resume.data.inherited import Inherited, InheritedSampler
 from paddle_resume.data.samplers import DefaultSampler
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
@@ -15,7 +16,7 @@ from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, flags, host, relay, resume, schedule
+from paddle_resume.trainer import arguments, flags, host, relay, resume, schedule, stock_order
 from paddle_resume.trainer.host import HostTrainer
 from paddle_resume.trainer.steering import Steering
 
@@ -26,6 +27,7 @@ class _Hooks(HostTrainer):
     """The methods that scripts override. This class goes just above the host's, where every super() arrives."""
 
     _steering: Steering | None = None
+    _stock_order: Inherited | None = None  # set if the run began under the stock Trainer
     _host_scheduler: tuple[Any, int] | None = None  # the last that the host made, and for how many steps
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -37,6 +39,8 @@ class _Hooks(HostTrainer):
     def _get_train_sampler(self) -> DefaultSampler | None:
         if self.train_dataset is None or not has_length(self.train_dataset):
             return None
+        if self._stock_order:
+            return InheritedSampler(self.train_dataset, host.batching(self.args), self._stock_order)
         return DefaultSampler(self.train_dataset, host.batching(self.args), self.args.seed)
 
     def create_scheduler(self, num_training_steps: int) -> Any:
@@ -87,6 +91,7 @@ class ResumeMixin:
         _warn_bypassed(self)
         with claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext():
             located = resume.choose(self.args, resume_from_checkpoint)
+            self._stock_order = stock_order.inherited(self.args, located)
             with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
                 return super().train(None, *args, **kwargs)  # type: ignore[misc]
 

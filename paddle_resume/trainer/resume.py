@@ -16,7 +16,7 @@ from paddle_resume.state import ranks, rng
 from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
 from paddle_resume.store import catalog
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, best, callbacks, flags, host, request, schedule, translate
+from paddle_resume.trainer import arguments, best, callbacks, flags, host, request, schedule, stock_progress, translate
 from paddle_resume.trainer.progress import Progress
 
 
@@ -94,7 +94,14 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
         return None
     generators = rng.capture()
     host.after_load(trainer)
-    saved = _progress(restored)
+    if restored.stock:
+        saved = stock_progress.progress(restored.stock, loader, loop)
+        with ranks.together():
+            _check_data(args, loader, saved)
+        arguments_then = flags.recorded(args) | flags.as_json(restored.stock.arguments)
+        restored = replace(restored, metadata=restored.metadata | {"arguments": arguments_then})
+    else:
+        saved = _progress(restored)
     known = {field.name for field in dataclasses.fields(trainer.state)}
     vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
     trainer.state.best_model_checkpoint = best.find(restored, Path(args.output_dir))
@@ -130,7 +137,12 @@ def _progress(restored: Restored) -> Progress:
 
 
 def _check(args: Any, loader: ResumableLoader, restored: Restored) -> None:
-    progress = _progress(restored)
+    # The place of a stock run is worked out later, by all ranks together.
+    if not restored.stock:
+        _check_data(args, loader, _progress(restored))
+
+
+def _check_data(args: Any, loader: ResumableLoader, progress: Progress) -> None:
     if not args.ignore_data_skip:
         loader.check(progress.resume_cursor, progress.dataset_length, epoch_over=progress.resumes_in_next_epoch)
 
@@ -153,7 +165,7 @@ def _report(trainer: Any, restored: Restored, io: ShardingIO, saved: Progress, m
         place += "; with --ignore_data_skip, an epoch starts over"
     changed = flags.changes(restored.metadata["arguments"], flags.recorded(trainer.args))
     lines = [
-        f"Resuming from {restored.path}",
+        f"Resuming from {restored.path}" + (", which the stock Trainer wrote" if restored.stock else ""),
         f"step: {restored.step:,} of {max_steps:,}",
         f"samples consumed: {trainer.state.consumed_samples:,} ({place})",
         f"layout: {restored.layout} -> {io.layout}",

@@ -12,7 +12,7 @@ from typing import Any
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks
 from paddle_resume.store import names
-from paddle_resume.trainer import best, callbacks, flags, host
+from paddle_resume.trainer import best, callbacks, flags, host, stock_order
 from paddle_resume.trainer.commits import announce
 from paddle_resume.trainer.progress import Progress
 
@@ -44,6 +44,7 @@ class Saves:
                 "consumed_samples": state.consumed_samples,
                 "best": best.describe(state),
                 "arguments": flags.recorded(args),
+                **stock_order.recorded(trainer._stock_order),
             },
             weights_only=bool(args.ignore_save_lr_and_optim),
             background=in_loop and flags.wants_background(args),

@@ -16,7 +16,7 @@ from paddle_resume.trainer import host
 from paddle_resume.trainer.progress import Mark, Progress, Queue
 
 # The host sets these anew for each run and rank.
-_NOT_SAVED = (
+NOT_SAVED = (
     "max_steps",
     "num_train_epochs",
     "is_local_process_zero",
@@ -121,7 +121,7 @@ class Tracker:
             epoch_at_begin=self.epoch_at_begin,
             steps_per_epoch=self._loop.num_update_steps_per_epoch,
             step_offset=self._saved.step_offset if self._saved else 0,
-            trainer_state={name: value for name, value in vars(trainer.state).items() if name not in _NOT_SAVED},
+            trainer_state={name: value for name, value in vars(trainer.state).items() if name not in NOT_SAVED},
             sums={name: getattr(trainer, name, 0) for name in host.SUMS},
             loss=self.loss,
             mean_loss=fmean(losses),

@@ -1,0 +1,77 @@
+"""Whether a run reads in the stock Trainer's order. That must be known before the host counts an epoch's steps."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from paddle_resume.data.inherited import Inherited
+from paddle_resume.data.orders import DrawnOrder
+from paddle_resume.errors import CheckpointError
+from paddle_resume.state import ranks
+from paddle_resume.stock import description, values
+from paddle_resume.stock.description import Description
+from paddle_resume.store import manifest, names
+from paddle_resume.store.locate import Located
+
+KEY = "stock_order"  # in the metadata of our checkpoints
+
+
+class _Metadata(msgspec.Struct):
+    stock_order: Inherited | None = None
+
+
+def inherited(args: Any, located: Located) -> Inherited | None:
+    """Collective. That of the first checkpoint that can be read."""
+    if args.ignore_load_lr_and_optim or not located.paths:
+        return None
+    return ranks.gathered(lambda: None if ranks.rank() else _first(args, located))[0]
+
+
+def _first(args: Any, located: Located) -> Inherited | None:
+    for path in located.paths:
+        # The load comes next, and reports what is wrong.
+        with contextlib.suppress(CheckpointError, OSError, ValueError, RecursionError):
+            if path not in located.stock:
+                return _in_manifest(path / names.MANIFEST)
+            if (found := description.describe(path)).fault is None:
+                return of_stock(args, found)
+    return None
+
+
+def _in_manifest(path: Path) -> Inherited | None:
+    if not path.is_file() or path.stat().st_size > manifest.MAX_MANIFEST_BYTES:
+        raise ValueError(path)
+    # Nearly all manifests have none, and those of large runs are slow to check.
+    if KEY.encode() not in path.read_bytes():
+        return None
+    return msgspec.convert(manifest.read(path).metadata, _Metadata).stock_order
+
+
+def recorded(order: Inherited | None) -> dict[str, Any]:
+    return {KEY: msgspec.to_builtins(order)} if order else {}
+
+
+def of_stock(args: Any, found: Description) -> Inherited:
+    """Where the checkpoint does not record a flag, it is taken to be as it is now."""
+    assert found.layout is not None
+    flags = vars(args) | found.arguments
+    return Inherited(
+        ranks=found.layout.data_parallel * found.layout.sharding,
+        batch_size=flags["per_device_train_batch_size"],
+        accumulation=flags["gradient_accumulation_steps"],
+        seed=flags["seed"] % 2**32 if found.layout.world_size == 1 else None,
+        workers=flags["dataloader_num_workers"] > 0,
+    )
+
+
+def is_proven(order: DrawnOrder, folder: Path) -> bool:
+    """One stock process shuffles with numpy's global generator, from which anything else may have drawn too.
+
+    Nothing has, if the shuffles alone lead from the seed to the saved state.
+    """
+    saved = values.generators(folder, 1, "cpu")
+    _, key, position, *_ = order.shuffled()[1].get_state()
+    return bool(saved) and np.array_equal(saved[0]["numpy"][1], key) and saved[0]["numpy"][2] == position
