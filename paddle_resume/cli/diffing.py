@@ -7,19 +7,21 @@ from paddle_resume.cli import output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
 from paddle_resume.offline import choosing, comparing, contents, summaries
 from paddle_resume.offline.comparing import Comparison, Difference
+from paddle_resume.stock import values
+from paddle_resume.stock.description import SCALER, SCHEDULER
 from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.store.stock_checkpoint import StockCheckpoint
 
 # These differ between any two runs.
 _NOISE = ("output_dir", "output_signal_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank")
 
 
 def diff(first: Path, second: Path, *, tolerance: float, weights_only: bool) -> Report:
-    a, b = (choosing.opened(path, output.meter) for path in (first, second))
+    a, b = (choosing.opened(path, output.meter, weights_only=weights_only) for path in (first, second))
     tensors = comparing.compare_tensors(a, b, output.meter, tolerance=tolerance, weights_only=weights_only)
-    changes = {
-        name: comparing.changed(of(a), of(b))
-        for name, of in {"position": _position, "state": _state, "arguments": _arguments}.items()
-    }
+    changes = {name: _changed(of(a), of(b)) for name, of in {"position": _position, "state": _state}.items()}
+    flags = [_arguments(each) for each in (a, b)]
+    changes["arguments"] = comparing.changed(flags[0], flags[1]) if all(flags) else {}
     generators = _generators(a, b)
     same = tensors.is_same and (weights_only or not (changes["position"] or changes["state"]))
     data = {
@@ -45,7 +47,15 @@ def diff(first: Path, second: Path, *, tolerance: float, weights_only: bool) -> 
     return Report(data, lines, FINE if same else DAMAGED_OR_DIFFERENT)
 
 
+def _changed(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """PaddleNLP's formats record less, and only what both know can differ."""
+    return comparing.changed({key: a[key] for key in a if key in b}, {key: b[key] for key in b if key in a})
+
+
 def _position(checkpoint: Checkpoint) -> dict[str, Any]:
+    if isinstance(checkpoint, StockCheckpoint):
+        known = {name: getattr(checkpoint.description, name) for name in ("global_step", "consumed_samples")}
+        return {name: value for name, value in known.items() if value is not None}
     metadata = checkpoint.manifest.metadata
     return {"global_step": checkpoint.manifest.global_step} | {
         name: metadata.get(name) for name in ("consumed_samples", "cursor")
@@ -53,6 +63,9 @@ def _position(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _state(checkpoint: Checkpoint) -> dict[str, Any]:
+    if isinstance(checkpoint, StockCheckpoint):
+        scheduler, scaler = (values.state_dict(checkpoint.path / name) for name in (SCHEDULER, SCALER))
+        return {"scheduler": [scheduler], "scaler": scaler} if scheduler else {}
     schedulers = contents.value(checkpoint, "schedulers")
     states = [summaries.lookup(each, dict, "state") for each in schedulers] if isinstance(schedulers, list) else None
     return {
@@ -65,12 +78,12 @@ def _state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     arguments = summaries.lookup(checkpoint.manifest.metadata, dict, "arguments") or {}
-    return {name: value for name, value in arguments.items() if name not in _NOISE}
+    return {name: value for name, value in summaries.without_secrets(arguments).items() if name not in _NOISE}
 
 
 def _generators(a: Checkpoint, b: Checkpoint) -> list[str]:
     """Only a rank in the same seat has a stream to compare."""
-    if a.manifest.layout.seats != b.manifest.layout.seats:
+    if a.manifest.layout.seats != b.manifest.layout.seats or not (a.pieces("state") and b.pieces("state")):
         return []
     left, right = (
         {str(piece.key): each.read(piece).tobytes() for piece in each.pieces("state") if piece.name.startswith("rng/")}

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
+from paddle_resume.errors import UnsupportedError
 from paddle_resume.export import destination, unified, weights
 from paddle_resume.offline import choosing
+from paddle_resume.store.stock_checkpoint import StockCheckpoint
 
 
 class Options(NamedTuple):
@@ -18,7 +20,12 @@ class Options(NamedTuple):
 
 
 def export(path: Path, target: Path, options: Options) -> Report:
-    checkpoint = choosing.opened(path, output.meter)
+    checkpoint = choosing.opened(path, output.meter, weights_only=True)
+    if isinstance(checkpoint, StockCheckpoint):
+        raise UnsupportedError(
+            f"{checkpoint.path} is in one of PaddleNLP's own formats already. "
+            "To convert it, resume from it with paddle_resume, save once, and export that."
+        )
     destination.refuse_unsafe(target, checkpoint.path, overwrite=options.overwrite)
     with destination.building(target, overwrite=options.overwrite) as folder:
         if options.format == "unified":

@@ -11,15 +11,13 @@ from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, liste
 from paddle_resume.export import generators, side_files, tensors
 from paddle_resume.export.side_files import SideFiles
 from paddle_resume.export.tensors import Tensor, TensorWriter
-from paddle_resume.offline import contents
+from paddle_resume.offline import contents, ties
 from paddle_resume.offline.meter import Meter
 from paddle_resume.offline.summaries import lookup
 from paddle_resume.plan.pieces import MASTER, Piece
 from paddle_resume.stock import flags
 from paddle_resume.store.checkpoint import Checkpoint
 
-_HEAD = "lm_head.weight"
-_EMBEDDINGS = (".embed_tokens.weight", ".word_embeddings.weight")
 _WEIGHTS_INSTEAD = "Export its weights, without --format unified."
 
 
@@ -33,12 +31,15 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | No
 
     notes = sides.copy(folder)
     try:
-        aliases = _aliases(checkpoint, sides, {key.name for key in wholes})
         notes += _write_values(checkpoint, sides, folder)
         generators.write(checkpoint, folder, cards)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise DamagedCheckpointError(f"{checkpoint.path} lacks a part of the Trainer's state: {error!r}.") from error
 
+    # The stock Trainer wants a tied weight under each of its names.
+    aliases: dict[str, list[str]] = {}
+    for alias, name in ties.aliases(checkpoint).items():
+        aliases.setdefault(name, []).append(alias)
     files: dict[str, list[Tensor]] = {stem: [], "optimizer": [], "master_weights": []}
     for piece in wholes.values():
         kind = stem if piece.section == "model" else "master_weights" if piece.slot == MASTER else "optimizer"
@@ -82,25 +83,6 @@ def _refuse_unfit(checkpoint: Checkpoint, sides: SideFiles, pieces: Collection[P
     else:
         return
     raise UnsupportedError(f"{checkpoint.path} {problem}. {_WEIGHTS_INSTEAD}")
-
-
-def _aliases(checkpoint: Checkpoint, sides: SideFiles, names: Collection[str]) -> dict[str, list[str]]:
-    """The other names of each tied weight. The stock Trainer wants it under all of them."""
-    pieces = [piece for piece in checkpoint.pieces("state") if piece.name == "aliases"]
-    first: dict[str, str] = {}
-    for piece in pieces:
-        first |= contents.decoded(checkpoint, piece)
-    # A pipeline's stages know the head only as the embedding.
-    is_unknown = not pieces or checkpoint.manifest.layout.pipeline_parallel > 1
-    config = sides.read_json(side_files.CONFIG)
-    if is_unknown and config.get("tie_word_embeddings", True) and "ForCausalLM" in str(config.get("architectures")):
-        for name in sorted(name for name in names if name.endswith(_EMBEDDINGS)):
-            first.setdefault(_HEAD, name)
-    others: dict[str, list[str]] = {}
-    for alias, name in first.items():
-        if alias not in names:
-            others.setdefault(name, []).append(str(alias))
-    return others
 
 
 def _write_values(checkpoint: Checkpoint, sides: SideFiles, folder: Path) -> Iterable[str]:

@@ -12,8 +12,9 @@ from paddle_resume.errors import DamagedCheckpointError
 from paddle_resume.offline import contents, stock_files, summaries
 from paddle_resume.offline.meter import Advance, Meter, silent
 from paddle_resume.plan.pieces import Piece
-from paddle_resume.stock import pickles
+from paddle_resume.stock import description, values
 from paddle_resume.stock.arrays import Array, parsing
+from paddle_resume.stock.sharding_io_format import ModelMeta
 from paddle_resume.store import catalog
 from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
@@ -148,9 +149,14 @@ def _check_stock(path: Path, meter: Meter, finite: bool) -> Findings:
             findings.faults.append(Fault(str(fault), name))
 
     with reading(None), meter(f"Checking {path.name}", summary.bytes) as advance:
-        for small in stock_files.small_files(path):
-            with reading(small.name):
-                pickles.load(small)
+        for name in (description.SCHEDULER, description.SCALER):
+            with reading(name):
+                values.state_dict(path / name)
+        with reading(None):
+            values.generators(path, summary.layout["world_size"] if summary.layout else 1, "cpu")
+        if (path / description.MODEL_META).exists():
+            with reading(description.MODEL_META):
+                ModelMeta(path)
         for file in stock_files.tensor_files(path):
             with reading(file.path.name):
                 for name, array in stock_files.arrays_in(file).items():

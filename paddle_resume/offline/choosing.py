@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
-from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, UnsupportedError, listed
+from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, listed
 from paddle_resume.offline import checking
 from paddle_resume.offline.meter import Meter, silent
 from paddle_resume.stock import folders
 from paddle_resume.store import catalog, names
 from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.store.stock_checkpoint import open_stock
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -54,16 +55,13 @@ def chosen(path: Path, meter: Meter = silent) -> Path:
     return path if is_checkpoint(path) else newest_sound(path, meter)
 
 
-def opened(path: Path, meter: Meter = silent) -> Checkpoint:
-    """A checkpoint of ours, with all its tensor files in place."""
+def opened(path: Path, meter: Meter = silent, *, weights_only: bool = False) -> Checkpoint:
+    """With all its tensor files in place. `weights_only` spares a stock checkpoint's optimizer from being refused."""
     path = chosen(path, meter)
     if names.PENDING_MANIFEST in catalog.contents(path):
         raise DamagedCheckpointError(f"{path} is a save that was never committed. Pass another checkpoint.")
     if not catalog.is_ours(path):
-        raise UnsupportedError(
-            f"{path} is in one of PaddleNLP's own formats, and this needs a checkpoint of paddle_resume. "
-            "Resume from it and save once, or open its weights with from_pretrained."
-        )
+        return open_stock(path, weights_only=weights_only)
     checkpoint = Checkpoint(path)
     checkpoint.check_sizes()
     return checkpoint

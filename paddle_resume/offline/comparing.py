@@ -9,9 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from paddle_resume.offline import contents
-from paddle_resume.offline.meter import Advance, Meter
-from paddle_resume.plan.pieces import Piece
+from paddle_resume.offline import contents, ties
+from paddle_resume.offline.meter import Meter
+from paddle_resume.plan.pieces import ITEM_SIZES, Key, Piece
 from paddle_resume.store.checkpoint import Checkpoint
 
 
@@ -40,14 +40,8 @@ class Comparison:
 
 def compare_tensors(a: Checkpoint, b: Checkpoint, meter: Meter, *, tolerance: float, weights_only: bool) -> Comparison:
     """With a `tolerance` of 0 they must be equal to the bit. Otherwise their types may differ too."""
-    left, right = (
-        {
-            key: piece
-            for key, piece in contents.whole_tensors(each).items()
-            if key.section == "model" or not weights_only
-        }
-        for each in (a, b)
-    )
+    first_names = ties.aliases(a) | ties.aliases(b)
+    left, right = (_tensors(each, first_names, weights_only) for each in (a, b))
     pairs = [(str(key), left[key], right[key]) for key in left if key in right]
     if a.manifest.layout == b.manifest.layout:
         pairs += (pair for pair in _copies(a, b) if pair[1].section == "model" or not weights_only)
@@ -58,23 +52,40 @@ def compare_tensors(a: Checkpoint, b: Checkpoint, meter: Meter, *, tolerance: fl
     )
     with meter("Comparing", sum(first.nbytes for _, first, _ in pairs)) as advance:
         for name, first, second in sorted(pairs, key=lambda pair: a.position(pair[1])):
-            found = Difference(name, _dtypes(first, second), (first.shape, second.shape))
-            if first.shape == second.shape:
-                _measure(found, _read(a, first, b, second, advance))
-            if not _is_within(found, tolerance):
-                result.different.append(found)
+            if not _is_identical(a, first, b, second):
+                found = Difference(name, _dtypes(first, second), (first.shape, second.shape))
+                if first.shape == second.shape:
+                    _measure(found, _read(a, first, b, second))
+                if not (tolerance and found.max_abs is not None and found.max_abs <= tolerance):
+                    result.different.append(found)
+            advance(first.nbytes)
     result.different.sort(key=lambda found: contents.natural(found.name))
     return result
 
 
+def _tensors(checkpoint: Checkpoint, first_names: dict[str, str], weights_only: bool) -> dict[Key, Piece]:
+    """PaddleNLP's formats may have a tied weight under its second name, or under both."""
+    wholes, found = contents.whole_tensors(checkpoint), {}
+    for key, piece in wholes.items():
+        if key.section == "model" or not weights_only:
+            first = key._replace(name=first_names.get(key.name, key.name))
+            if first == key or first not in wholes:
+                found[first] = piece
+            elif not _is_identical(checkpoint, piece, checkpoint, wholes[first]):
+                found[key] = piece  # so this one does not tie them
+    return found
+
+
+def _is_identical(a: Checkpoint, first: Piece, b: Checkpoint, second: Piece) -> bool:
+    """Much quicker than measuring, and it stops at the first difference."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    bits = f"u{ITEM_SIZES[first.dtype]}"
+    return all(np.array_equal(x.view(bits), y.view(bits)) for x, y in _read(a, first, b, second))
+
+
 def _dtypes(first: Piece, second: Piece) -> tuple[str, str]:
     return contents.DTYPES[first.dtype].name, contents.DTYPES[second.dtype].name
-
-
-def _is_within(found: Difference, tolerance: float) -> bool:
-    if tolerance:
-        return found.max_abs is not None and found.max_abs <= tolerance
-    return found.differing_elements == 0 and found.dtypes[0] == found.dtypes[1]
 
 
 def _copies(a: Checkpoint, b: Checkpoint) -> Iterator[tuple[str, Piece, Piece]]:
@@ -87,12 +98,9 @@ def _copies(a: Checkpoint, b: Checkpoint) -> Iterator[tuple[str, Piece, Piece]]:
                 yield str(piece.key), first, second
 
 
-def _read(
-    a: Checkpoint, first: Piece, b: Checkpoint, second: Piece, advance: Advance
-) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+def _read(a: Checkpoint, first: Piece, b: Checkpoint, second: Piece) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     for one, other in zip(contents.chunks(first), contents.chunks(second), strict=True):
         yield contents.elements(a, one), contents.elements(b, other)
-        advance(one.nbytes)
 
 
 def _measure(found: Difference, pairs: Iterator[tuple[NDArray[Any], NDArray[Any]]]) -> None:

@@ -15,6 +15,7 @@ from paddle_resume.errors import listed
 from paddle_resume.offline import choosing, contents
 from paddle_resume.store import catalog
 from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.store.stock_checkpoint import StockCheckpoint
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class CheckpointReader:
         self._checkpoint = checkpoint
         self._pieces = {str(key): piece for key, piece in contents.whole_tensors(checkpoint).items()}
         self.path: Path = checkpoint.path
-        self.step: int = checkpoint.manifest.global_step
+        self.step: int | None = checkpoint.manifest.global_step
+        if isinstance(checkpoint, StockCheckpoint):
+            self.step = checkpoint.description.global_step  # None for a folder of weights alone
         self.metadata: dict[str, Any] = checkpoint.manifest.metadata
         self.tensors: Mapping[str, TensorInfo] = MappingProxyType(
             {
@@ -43,7 +46,7 @@ class CheckpointReader:
         )
 
     def read(self, name: str) -> NDArray[Any]:
-        """One of `tensors`, put together from the ranks' pieces. Every byte is checked as it is read."""
+        """One of `tensors`, put together from the ranks' pieces. Bytes that have a checksum are checked."""
         if name not in self._pieces:
             close = difflib.get_close_matches(str(name), self._pieces)
             hint = f"The nearest names are {listed(close)}." if close else "Its names are in .tensors."

@@ -12,7 +12,7 @@ import msgspec
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.log import SECRET
 from paddle_resume.plan.layout import Layout
-from paddle_resume.stock import description
+from paddle_resume.stock import description, folders
 from paddle_resume.store import catalog, names
 from paddle_resume.store.checkpoint import Checkpoint
 
@@ -70,7 +70,7 @@ def folder_size(path: Path) -> int:
 
 
 def summarise(path: Path) -> Summary:
-    state = _trainer_state(path)
+    state = json_object(path / description.TRAINER_STATE)
     summary = Summary(
         path,
         global_step=names.step_of(path.name),
@@ -80,7 +80,10 @@ def summarise(path: Path) -> Summary:
     )
     if catalog.is_ours(path):
         _add_ours(summary)
-    elif catalog.is_stock(path):
+    elif names.PENDING_MANIFEST in catalog.contents(path):
+        _add_other(summary)
+    # save_model() and save_state() leave weights and a trainer_state.json too.
+    elif folders.has_more_than_weights(path) or (catalog.is_stock(path) and summary.global_step is not None):
         _add_stock(summary)
     else:
         _add_other(summary)
@@ -108,7 +111,7 @@ def _add_stock(summary: Summary) -> None:
     summary.format, summary.best, summary.arguments = (
         f"stock {found.format}",
         found.best,
-        _without_secrets(found.arguments),
+        without_secrets(found.arguments),
     )
     summary.global_step = summary.global_step if found.global_step is None else found.global_step
     summary.consumed_samples = found.consumed_samples
@@ -121,10 +124,10 @@ def _add_stock(summary: Summary) -> None:
         set_fault(summary, found.fault)
 
 
-def _without_secrets(flags: dict[str, Any]) -> dict[str, Any]:
+def without_secrets(flags: dict[str, Any]) -> dict[str, Any]:
     """The stock Trainer saves them, and what the command prints ends up in logs."""
     kept = {name: value for name, value in flags.items() if not SECRET.search(str(name))}
-    return {name: _without_secrets(value) if isinstance(value, dict) else value for name, value in kept.items()}
+    return {name: without_secrets(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def _add_other(summary: Summary) -> None:
@@ -139,8 +142,8 @@ def set_fault(summary: Summary, fault: CheckpointError) -> None:
     summary.state, summary.problem = DAMAGED if isinstance(fault, DamagedCheckpointError) else UNSUPPORTED, str(fault)
 
 
-def _trainer_state(path: Path) -> dict[str, Any]:
-    file = path / description.TRAINER_STATE
+def json_object(file: Path) -> dict[str, Any]:
+    """Empty if the file holds none."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         if file.is_file():
             return lookup(json.loads(file.read_bytes()), dict) or {}

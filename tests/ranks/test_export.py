@@ -113,6 +113,7 @@ def in_one_process(folder, layout):
     theirs = scaled(stock.Trainer) | {"arguments": stock.TrainingArguments, "unified_checkpoint": True}
     found["scaled"] = runs.run(folder / "scaled", **scaled(Trainer))
     found["scaled", "stock"] = runs.run(folder / "stock unified", str(unified(folder / "scaled")), **theirs)
+    found["back again"] = runs.run(folder / "back", folder / "scaled, unified", **scaled(Trainer), save_strategy="no")
     found["scalers"] = [found[name].trainer.scaler.state_dict() for name in ("scaled", ("scaled", "stock"))]
     return found
 
@@ -218,6 +219,10 @@ def test_the_stock_trainer_goes_on_bit_for_bit_from_a_unified_export(found, name
         runs.assert_same_tensors(resumed.moments, unbroken.moments)
 
 
+def test_a_run_can_come_back_from_its_export(found):
+    runs.assert_same_tensors(found["back again"][0].weights, found["scaled"][0].weights)
+
+
 def test_the_stock_trainer_gets_the_loss_scale(found):
     expected, resumed = found["scalers"][0]
     assert (expected["scale"], expected["incr_count"]) == (16, 1)
@@ -296,3 +301,18 @@ def test_verify_finds_what_it_can_in_stock_checkpoints(found, folder, tmp_path, 
 def test_exports_pass_for_complete_stock_folders(found, folder):
     for name in ("tensor x pipeline, unified", "half, unified", "adapter, unified", "stage 3, weights"):
         assert command.ok("verify", folder / name, "--finite")["ok"]
+        options = ["--weights-only"] * name.endswith("weights")
+        report = command.ok("diff", folder / name.partition(",")[0] / SAVED, folder / name, *options)
+        assert report["tensors"]["compared"] >= 14
+
+
+def test_diff_and_the_reader_take_stock_checkpoints(found, folder):
+    assert command.ok("diff", folder / "scaled", folder / "stock unified")["tensors"]["compared"] == 5 * 21
+    printed = command.run("diff", folder / "scaled" / SAVED, folder / "stock unified", "--json")
+    assert (printed.status, printed.json["state"]["scaler.scale"]) == (1, {"a": 8, "b": 16})
+    assert "hunter2" not in command.run("diff", folder / "stage 3", folder / "stock default").out
+    assert command.ok("diff", folder / "stage 3", folder / "stock default", "--tolerance", "2e-6")["same"]
+    weights, checkpoint = found["stock default"][0].weights, open_checkpoint(folder / "stock default")
+    runs.assert_same_tensors({name: checkpoint.read(name) for name in weights if name in checkpoint.tensors}, weights)
+    assert (checkpoint.step, open_checkpoint(folder / "float32").step) == (4, None)
+    assert "own formats already" in command.run("export", folder / "stock default", folder / "nowhere").err
