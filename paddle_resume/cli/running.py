@@ -9,10 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-import click
-
 from paddle_resume.cli import output
-from paddle_resume.cli.commands import command
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, WRONG_USE, Report
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.log import logger
@@ -38,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             report = _run(words)
             output.show(report, as_json=as_json)
             return report.status
-    except (KeyboardInterrupt, click.Abort):
+    except KeyboardInterrupt:
         output.tell("Interrupted.")
         return 128 + signal.SIGINT
     except _Terminated:
@@ -54,7 +51,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> Report:
+    # Only here, where Ctrl-C is caught.
+    import click
+
+    from paddle_resume.cli.commands import command
+
     try:
+        # click uses up the list that it is given.
         with command.make_context("paddle-resume", list(words) or ["--help"]) as context:
             report: Report = command.invoke(context)
             return report

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from paddle_resume.errors import UnsupportedError, listed
@@ -110,25 +109,3 @@ class TensorWriter:
             overflows = np.isinf(into)
             if overflows.any() and np.isfinite(saved[overflows]).any():
                 raise UnsupportedError(f"{name} has values too large for {into.dtype.name}. Pass a wider --dtype.")
-
-
-def notes_on_copies(checkpoint: Checkpoint) -> list[str]:
-    """Where the export has one tensor, and the run had several."""
-    notes = []
-    pieces = checkpoint.pieces("model")
-    if drifted := dict.fromkeys(piece.name for piece in pieces if piece.rank is not None):
-        notes.append(f"The ranks held different values of {listed(drifted)}. The export has the lowest rank's.")
-    copies = {piece.key: piece.whole() for piece in pieces if contents.is_tied_copy(piece.key) and piece.rank is None}
-    if apart := [key.name for key, copy in copies.items() if _is_apart(checkpoint, copy)]:
-        notes.append(
-            f"The pipeline's stages held different values of the tied {listed(apart)}. The export has the first's."
-        )
-    return notes
-
-
-def _is_apart(checkpoint: Checkpoint, copy: Piece) -> bool:
-    """By more than the rounding of stages that each step their own copy."""
-    for start in contents.chunks(copy):
-        ours, first = (contents.elements(checkpoint, each).astype(float) for each in (start, replace(start, part="")))
-        return bool(np.abs(ours - first).max() > 0.1 * np.abs(first).max())
-    return False

@@ -5,10 +5,9 @@ import pickle
 from collections.abc import Collection, Iterable
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
-from paddle_resume.export import generators, side_files, tensors
+from paddle_resume.export import cautions, generators, side_files, tensors
 from paddle_resume.export.side_files import SideFiles
 from paddle_resume.export.tensors import Tensor, TensorWriter
 from paddle_resume.offline import contents, ties
@@ -56,7 +55,7 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | No
         if files["master_weights"]:
             writer.write_indexed("master_weights", [files["master_weights"]])
     _mark_done(checkpoint, folder)
-    return notes + tensors.notes_on_copies(checkpoint)
+    return notes + cautions.on_weights(checkpoint)
 
 
 def _mark_done(checkpoint: Checkpoint, folder: Path) -> None:
@@ -96,22 +95,7 @@ def _write_values(checkpoint: Checkpoint, sides: SideFiles, folder: Path) -> Ite
     state = sides.read_json(side_files.TRAINER_STATE)
     # The stock Trainer would fail to rotate or load a best checkpoint that is not its own.
     (folder / side_files.TRAINER_STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}, indent=2))
-    notes = _notes_on_progress(checkpoint, contents.value(checkpoint, "extra/trainer/loop", {}))
+    notes = cautions.on_progress(checkpoint, contents.value(checkpoint, "extra/trainer/loop", {}))
     if state.get("best_model_checkpoint"):
         notes.append("The best checkpoint is not carried over. The next one that is evaluated takes its place.")
-    return notes
-
-
-def _notes_on_progress(checkpoint: Checkpoint, loop: dict[str, Any]) -> list[str]:
-    notes = []
-    if checkpoint.manifest.metadata.get("cursor", {}).get("order") == "default":
-        notes.append(
-            "The stock Trainer shuffles in another order, so the epoch that it takes up may repeat some samples "
-            "and miss others."
-        )
-    if loop.get("step_offset") or loop.get("stretch"):
-        notes.append(
-            "The global batch changed during this run. The stock Trainer works out its place in the data and its "
-            "learning rate from the step alone, so both will jump."
-        )
     return notes

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from paddle_resume.export import side_files, tensors
+from paddle_resume.export import cautions, side_files, tensors
 from paddle_resume.export.tensors import Tensor, TensorWriter
 from paddle_resume.offline import contents
 from paddle_resume.offline.meter import Meter
@@ -35,7 +35,7 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | No
             writer.write_indexed(stem, shards)
     if not sides.has(side_files.CONFIG):
         notes.append("The model has no config.json, so from_pretrained cannot build it. Use set_state_dict.")
-    return notes + tensors.notes_on_copies(checkpoint)
+    return notes + cautions.on_weights(checkpoint)
 
 
 def _in_type(weight: Piece, dtype: str | None, saved: SavedTensors) -> Tensor:

@@ -1,10 +1,12 @@
 """The command as a program: its input, its output, and how it ends."""
 
 import contextlib
+import fcntl
 import json
 import os
 import pty
 import re
+import struct
 import subprocess
 import sys
 import termios
@@ -169,7 +171,7 @@ def test_a_closed_pipe_ends_it_quietly(tmp_path):
 def test_progress_goes_to_a_terminal_and_a_path_to_the_script(tmp_path):
     path = save(tmp_path / os.fsdecode(b"l\xe4uft \xc3\xa4"), 1)
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80)) if hasattr(termios, "tcsetwinsize") else None
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     words = [*PROGRAM, "latest", path.parent]
     done = subprocess.run(words, cwd=PROJECT, stdout=subprocess.PIPE, stderr=terminal, timeout=60, check=False)
     os.close(terminal)

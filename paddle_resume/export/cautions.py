@@ -1,0 +1,52 @@
+"""Notes for the user, where an export cannot say all that the checkpoint does."""
+
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from paddle_resume.errors import listed
+from paddle_resume.offline import contents
+from paddle_resume.plan.pieces import Piece
+from paddle_resume.store.checkpoint import Checkpoint
+
+
+def on_weights(checkpoint: Checkpoint) -> list[str]:
+    notes = []
+    pieces = checkpoint.pieces("model")
+    if drifted := dict.fromkeys(piece.name for piece in pieces if piece.rank is not None):
+        notes.append(f"The ranks held different values of {listed(drifted)}. The export has the lowest rank's.")
+    copies = {piece.key: piece.whole() for piece in pieces if contents.is_tied_copy(piece.key) and piece.rank is None}
+    if apart := [key.name for key, copy in copies.items() if _is_apart(checkpoint, copy)]:
+        notes.append(
+            f"The pipeline's stages held different values of the tied {listed(apart)}. The export has the first's."
+        )
+    if any(piece.name.endswith("gate_up_fused_proj.lora_B") for piece in pieces):
+        notes.append(
+            "Load this adapter without tensor parallel. With it, PaddleNLP cuts gate_up_fused_proj.lora_B evenly, "
+            "and not as it cuts the fused weight, which silently gives another model."
+        )
+    return notes
+
+
+def _is_apart(checkpoint: Checkpoint, copy: Piece) -> bool:
+    """By more than the rounding of stages that each step their own copy."""
+    for start in contents.chunks(copy):
+        ours, first = (contents.elements(checkpoint, each).astype(float) for each in (start, replace(start, part="")))
+        return bool(np.abs(ours - first).max() > 0.1 * np.abs(first).max())
+    return False
+
+
+def on_progress(checkpoint: Checkpoint, loop: dict[str, Any]) -> list[str]:
+    notes = []
+    if checkpoint.manifest.metadata.get("cursor", {}).get("order") == "default":
+        notes.append(
+            "The stock Trainer shuffles in another order, so the epoch that it takes up may repeat some samples "
+            "and miss others."
+        )
+    if loop.get("step_offset") or loop.get("stretch"):
+        notes.append(
+            "The global batch changed during this run. The stock Trainer works out its place in the data and its "
+            "learning rate from the step alone, so both will jump."
+        )
+    return notes
