@@ -96,8 +96,9 @@ def verify(path: Path, finite: bool) -> Report:
 def diff(a: Path, b: Path, tolerance: float, weights_only: bool) -> Report:
     """Show how two checkpoints differ, whatever their layouts.
 
-    A and B are checkpoints' or runs' folders. They are different if tensors, the position in the run, the scheduler
-    or the loss scaler are. Other arguments, layouts and random number generators are shown, and do not count.
+    A and B are checkpoints, runs or exports, also in PaddleNLP's formats. They are different if tensors, the position
+    in the run, the scheduler or the loss scaler are. Other arguments, layouts and random number generators are shown,
+    and do not count.
     """
     from paddle_resume.cli import diffing
 
@@ -185,8 +186,9 @@ def export(
 def prune(run: Path, keep: int | None, yes: bool) -> Report:
     """Delete a run's older checkpoints, or show which would go.
 
-    The newest sound checkpoint, which is read through first, and the best one always stay. So do damaged ones, links
-    and renamed copies. Nothing is deleted while a job is saving to RUN.
+    The newest sound checkpoint, which is read through first, and the best one always stay. So do damaged ones, links,
+    renamed copies, and stock checkpoints with no newer one of paddle_resume. Nothing is deleted while a job is saving
+    to RUN.
     """
     from paddle_resume.cli import pruning
 

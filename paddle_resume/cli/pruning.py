@@ -1,14 +1,13 @@
 """paddle-resume prune."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
-from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, SaveError
+from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError
 from paddle_resume.offline import choosing, summaries
 from paddle_resume.offline.summaries import Summary, lookup
 from paddle_resume.store import catalog, commit, lock
@@ -20,7 +19,7 @@ def prune(run: Path, *, keep: int | None, delete: bool) -> Report:
         raise CheckpointNotFoundError(f"{run} is one checkpoint. Pass the folder of its run.")
     if not catalog.candidates(run):
         raise choosing.nothing_at(run)
-    with _alone_in(run) if delete else contextlib.nullcontext():
+    with lock.locked(run, "Nothing was deleted. Prune when it has ended.") if delete else contextlib.nullcontext():
         found, reasons, keep = _plan(run, keep)
         doomed = [each for each in found if each.path not in reasons]
         # The oldest go first, so that an interruption leaves the newest.
@@ -43,16 +42,6 @@ def prune(run: Path, *, keep: int | None, delete: bool) -> Report:
         "bytes": freed,
     }
     return Report(data, [*output.table(rows, right=(2,)), "", end])
-
-
-@contextlib.contextmanager
-def _alone_in(run: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(lock.locked(run))
-        except SaveError:
-            raise SaveError(f"A job is saving to {run}, so nothing was deleted. Prune when it has ended.") from None
-        yield
 
 
 def _plan(run: Path, keep: int | None) -> tuple[list[Summary], dict[Path, str], int]:

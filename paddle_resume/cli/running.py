@@ -25,6 +25,9 @@ class _Warnings(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        # Importing numpy would start a spinning thread for each core, and nothing here uses them.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     words = list(sys.argv[1:] if arguments is None else arguments)
     as_json = "--json" in map(str.lower, words)
     for stream in (sys.stdout, sys.stderr):

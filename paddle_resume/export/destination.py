@@ -44,8 +44,10 @@ def building(target: Path, *, overwrite: bool) -> Iterator[Path]:
     real = Path(os.path.realpath(target))
     work = real.with_name(f".{real.name}.exporting")
     new, old = work / "new", work / "old"
+    if work.is_symlink():
+        raise SaveError(f"{work} is in the way. Remove that link.")
     try:
-        with _claimed(work, target):
+        with lock.locked(work, "Wait for that export, or name another folder."):
             _clear(work, real)
             try:
                 new.mkdir()
@@ -64,18 +66,6 @@ def building(target: Path, *, overwrite: bool) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             work.rmdir()
-
-
-@contextlib.contextmanager
-def _claimed(work: Path, target: Path) -> Iterator[None]:
-    if work.is_symlink():
-        raise SaveError(f"{work} is in the way. Remove that link.")
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(lock.locked(work))
-        except SaveError:
-            raise SaveError(f"Another export is writing {target}. Wait for it, or name another folder.") from None
-        yield
 
 
 def _clear(work: Path, target: Path) -> None:

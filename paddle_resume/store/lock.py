@@ -33,12 +33,12 @@ os.register_at_fork(after_in_child=_forget)
 
 
 @contextlib.contextmanager
-def locked(run: Path) -> Iterator[None]:
+def locked(run: Path, advice: str = "Stop it, or use another output_dir.") -> Iterator[None]:
     """flock ends with the process. A POSIX lock would also end when a callback copies the folder."""
     run.mkdir(parents=True, exist_ok=True)
     path = run.resolve() / names.LOCK
     if path not in _descriptors:
-        _descriptors[path] = _acquire(path)
+        _descriptors[path] = _acquire(path, advice)
     _holders[path] += 1
     try:
         yield
@@ -50,7 +50,7 @@ def locked(run: Path) -> Iterator[None]:
             os.close(_descriptors.pop(path))
 
 
-def _acquire(path: Path) -> int:
+def _acquire(path: Path, advice: str) -> int:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
@@ -60,9 +60,7 @@ def _acquire(path: Path) -> int:
             holder = os.read(descriptor, 200).decode(errors="replace")
             os.close(descriptor)
             if time.monotonic() > deadline:
-                raise SaveError(
-                    f"Another job ({holder!r}) is saving to {path.parent}. Stop it, or use another output_dir."
-                ) from None
+                raise SaveError(f"Another job ({holder!r}) is saving to {path.parent}. {advice}") from None
             time.sleep(0.1)
             continue
         except OSError as error:

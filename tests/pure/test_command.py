@@ -266,6 +266,6 @@ def test_prune_leaves_a_running_job_alone(out, monkeypatch):
     with (out / ".lock").open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         printed = run("prune", out, "--keep", "1", "--yes")
-        assert (printed.status, "A job is saving" in printed.err) == (2, True)
+        assert (printed.status, "Nothing was deleted" in printed.err) == (2, True)
         assert len(ok("prune", out, "--keep", "1")["delete"]) == 3
     assert len(list(out.glob("checkpoint-*"))) == 5
