@@ -14,7 +14,9 @@ def refuse_unsafe(target: Path, source: Path, *, overwrite: bool) -> None:
     real = Path(os.path.realpath(target))
     # The source may consist of links to files elsewhere.
     sources = [Path(os.path.realpath(path)) for path in (source, *source.iterdir())]
-    if real.is_relative_to(sources[0]) or any(path.is_relative_to(real) for path in sources):
+    if real.is_relative_to(sources[0]) or any(
+        path.is_relative_to(real) or path.is_relative_to(_work(real)) for path in sources
+    ):
         raise SaveError(f"{target} and the checkpoint {source} overlap. Export to a folder of its own.")
     if not real.exists():
         return
@@ -30,6 +32,10 @@ def refuse_unsafe(target: Path, source: Path, *, overwrite: bool) -> None:
         )
 
 
+def _work(real: Path) -> Path:
+    return real.parent / f".{real.name}.exporting"
+
+
 def _checkpoint_in(folder: Path) -> Path | None:
     for inner, _, _ in os.walk(folder):
         path = Path(inner)
@@ -42,7 +48,7 @@ def _checkpoint_in(folder: Path) -> Path | None:
 def building(target: Path, *, overwrite: bool) -> Iterator[Path]:
     """Yields an empty folder, which becomes `target` if the block ends well."""
     real = Path(os.path.realpath(target))
-    work = real.with_name(f".{real.name}.exporting")
+    work = _work(real)
     new, old = work / "new", work / "old"
     if work.is_symlink():
         raise SaveError(f"{work} is in the way. Remove that link.")

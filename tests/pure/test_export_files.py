@@ -115,7 +115,9 @@ def test_it_overwrites_only_when_asked_and_never_a_checkpoint(tmp_path, monkeypa
     (tmp_path / "export").mkdir()
     ok("export", path, tmp_path / "export")
     (tmp_path / "export/mine").write_text("")
+    hidden = save(tmp_path / ".new.exporting", 1)
     before = snapshot(tmp_path)
+    assert "overlap" in run("export", hidden, tmp_path / "new").err
     assert "--overwrite" in run("export", path, tmp_path / "export").err
     for target in (path, path.parent, path / "inside", other, tmp_path / "runs", "../../link", "../../file", ".", ".."):
         assert run("export", path, target, "--overwrite").status == 2, target
