@@ -20,6 +20,7 @@ from paddle_resume.store import values
 #   read   how many items were consumed
 #   state  the stream's state_dict after the last full batch; `rng`, its generators then; `at`, the items until then
 #   head   the first batch, from which the last one is filled, where a resume would not read it again
+#   about  `read` was worked out from a number of batches, the last of which may have been short
 #   first  a hash of the first item, to notice a stream that does not repeat itself
 Position = dict[str, Any]
 
@@ -70,7 +71,7 @@ class Stream:
                 for _ in islice(items, left):
                     left -= 1
                     bar.update()
-        if left:
+        if left >= (self.batching.width if position.get("about") else 1):
             raise too_short("stream", position["read"] - left, position["read"])
         return items, private, head
 

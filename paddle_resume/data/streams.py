@@ -148,6 +148,6 @@ def after_batches(start: Cursor, batches: int, before: Batching, lanes: int) -> 
     """Where a run that kept no cursor stood. It had `lanes` workers, which took turns."""
     copies = before.world_size if start.order["copies"] > 1 else 1
     each = before.width // copies
-    positions = tuple({"read": len(range(lane, batches, lanes)) * each} for lane in range(lanes))
+    positions = tuple({"read": len(range(lane, batches, lanes)) * each, "about": True} for lane in range(lanes))
     order = start.order | {"copies": copies, "lanes": positions, "turn": batches % lanes}
     return replace(start, samples=batches * before.width, batches=batches, order=order)

@@ -31,11 +31,11 @@ def opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
         return found, tensors.needed_files(found, weights_only=without_state, adapter=state.model.adapter_only)
 
     found, files = ranks.gathered(lambda: [] if ranks.rank() else [survey()])[0][0]
-    model = stock_model.described(state, files.layout.tensor_parallel)
+    model = stock_model.described(state, files.layout)
     parsed = _read_between_ranks(files.paths)
     reader = Reader(ranks.rank(), topology.tensor_seat().rank, layout.expert_seat(state.sharding).rank)
     with ranks.together():
-        inventory = tensors.inventory(files, model.generated, parsed)
+        inventory = tensors.inventory(files, model, parsed)
         same_seats = files.layout.seats == state.layout.seats
         checkpoint = StockCheckpoint(found, files, inventory, model, reader if same_seats else None)
         present = {piece.name for piece in checkpoint.pieces("model")}

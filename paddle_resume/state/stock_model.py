@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.places import Cut
 from paddle_resume.state import declarations, ranks, topology
 from paddle_resume.state.model import is_expert
+from paddle_resume.state.sharding import Stage1
 from paddle_resume.state.splits import Splits, is_split
 from paddle_resume.state.topology import Seat
 from paddle_resume.state.training import TrainingState
-from paddle_resume.stock.model import Model, Rule
+from paddle_resume.stock.model import Buffer, Model, Rule
 
 
 def _rule(cut: Cut) -> Rule:
@@ -50,8 +52,16 @@ def _stock_names(layer: Any) -> dict[str, paddle.Tensor]:
     return dict(layer.state_dict() if encoder is None else encoder.state_dict())
 
 
-def _of_this_rank(state: TrainingState, saved_degree: int) -> Model:
-    tensors, seat = state.model.tensors(), topology.tensor_seat()
+def _buffers(sharding: Stage1, names: dict[int, str]) -> list[Buffer]:
+    return [
+        Buffer(int(tensor.size), tuple((names[id(each)], offset, tuple(each.shape)) for each, offset, _ in members))
+        for tensor, members in sharding.holders(None)
+        if all(member.span and id(member.parameter) in names for member in members)
+    ]
+
+
+def _of_this_rank(state: TrainingState, saved: Layout) -> Model:
+    tensors, seat, saved_degree = state.model.tensors(), topology.tensor_seat(), saved.tensor_parallel
     names = {id(tensor): name for name, tensor in tensors.items()}
     model = Model()
     splits = Splits(state.model.layer, names, seat) if min(seat.degree, saved_degree) > 1 else None
@@ -73,13 +83,16 @@ def _of_this_rank(state: TrainingState, saved_degree: int) -> Model:
     for name, tensor in (_stock_names(state.model.layer) | state.model.state_dict()).items():
         if first.get(id(tensor), name) != name:
             model.aliases[name] = first[id(tensor)]
+    if isinstance(state.sharding, Stage1) and saved == state.layout:
+        shard = topology.seat_in(topology.hybrid().get_sharding_parallel_group())
+        model.buffers[seat.rank, topology.pipeline_seat().rank, shard.rank] = _buffers(state.sharding, names)
     return model
 
 
-def described(state: TrainingState, saved_degree: int) -> Model:
-    """Collective. The whole model, for a checkpoint of that tensor-parallel degree."""
+def described(state: TrainingState, saved: Layout) -> Model:
+    """Collective. The whole model, for a checkpoint from that layout."""
     with ranks.together():
-        own = pickle.dumps(_of_this_rank(state, saved_degree))
+        own = pickle.dumps(_of_this_rank(state, saved))
     parts = ranks.gather_distinct([own])
     model = Model()
     for blob in dict.fromkeys(blob for blobs in reversed(parts) for blob in blobs):

@@ -44,12 +44,8 @@ def optimizer_state(path: Path, seat: Seat, contents: Contents, table: Table) ->
         bare = key.removeprefix(_SLICE)
         readings = [(bare, MASTER)] * (bare in names) if contents.masters.get(key) is array else _readings(bare, names)
         if not readings:
-            raise refusal(
-                path,
-                f"{key} belongs to no weight of the checkpoint, as with enable_stage1_tensor_fusion, where no file "
-                "says what the fused buffers hold, or with a parameter outside the model",
-                "Finish the run with the stock Trainer",
-            )
+            reason = f"{key} belongs to no weight of the checkpoint, as with a parameter outside the model"
+            raise refusal(path, reason, "Finish the run with the stock Trainer")
         if len(readings) > 1:
             raise refusal(path, f"{key} may belong to any of {listed(names[owner][0] for owner, _ in readings)}")
         ((owner, slot),) = readings

@@ -1,5 +1,6 @@
 """What a stock checkpoint is, and whether its save finished. Only names, headers and small files are read."""
 
+import contextlib
 import json
 import os
 import re
@@ -16,11 +17,11 @@ from paddle_resume.plan.layout import Layout
 from paddle_resume.stock import files, flags, pickles
 from paddle_resume.stock.arrays import in_safetensors, parsing
 from paddle_resume.stock.files import Family
+from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
 
 TRAINER_STATE = "trainer_state.json"
 SCHEDULER = "scheduler.pdparams"
 SCALER = "scaler.pdparams"
-MODEL_META = "model_meta.json"
 RNG_FILE = re.compile(r"rng_state(?:_([1-9][0-9]{0,5}))?\.pth")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -82,12 +83,12 @@ def describe(folder: Path) -> Description:
 
 
 def fingerprint(folder: Path) -> str:
-    """The state holds the step, and a log with the seconds that each interval took."""
-    try:
-        with parsing(folder / TRAINER_STATE):
-            return xxhash.xxh3_64_hexdigest((folder / TRAINER_STATE).read_bytes())
-    except DamagedCheckpointError:
-        return ""
+    """The state holds the step. The flags hold --logging_dir, which by default has the time of the launch in it."""
+    digest = xxhash.xxh3_64()
+    for path in (folder / TRAINER_STATE, folder / flags.FILE):
+        with contextlib.suppress(DamagedCheckpointError), parsing(path):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def listing(folder: Path) -> set[str]:
@@ -123,6 +124,8 @@ def _survey(folder: Path) -> Iterator[dict[str, Any]]:
         _check_company(folder, names, arguments, optimizer)
     elif SCHEDULER in names or arguments.get("ignore_save_lr_and_optim") is False:
         raise DamagedCheckpointError(f"{folder} lacks the optimizer's files: its save did not finish.")
+    if form == "sharding_io":
+        ModelMeta(folder)
     if form == "unified":
         _check_markers(folder, names, arguments, layout, families)
 
@@ -144,7 +147,7 @@ def check_files(folder: Path, family: Family, layout: Layout | None) -> None:
 def _check_company(folder: Path, names: Collection[str], arguments: dict[str, Any], optimizer: Family) -> None:
     """The files that come with an optimizer's."""
     small = {SCHEDULER, *filter(RNG_FILE.fullmatch, names)}
-    if SCALER in names or (arguments.get("fp16") and optimizer.is_pickled):
+    if SCALER in names or (arguments.get("fp16") and (optimizer.is_pickled or arguments.get("unified_checkpoint"))):
         small.add(SCALER)
     for name in sorted(small):
         pickles.check_ending(folder / name)

@@ -13,6 +13,13 @@ class Rule(NamedTuple):
     blocks: tuple[int, ...]
 
 
+class Buffer(NamedTuple):
+    """A flat tensor into which tensor fusion has put weights."""
+
+    size: int
+    members: tuple[tuple[str, int, Shape], ...]  # the name of each, the element at which it starts, and its shape
+
+
 @dataclass
 class Model:
     """By the names of the tensors. Without a model, each tensor-parallel rank's part stays a tensor of its own."""
@@ -22,6 +29,7 @@ class Model:
     aliases: dict[str, str] = field(default_factory=dict)  # other names that the stock Trainer may have used
     experts: set[str] = field(default_factory=set)
     generated: dict[str, str] = field(default_factory=dict)
+    buffers: dict[tuple[int, int, int], list[Buffer]] = field(default_factory=dict)  # by tp, pp and sharding rank
 
     def add(self, other: "Model") -> None:
         """Take in what another rank knows."""

@@ -138,6 +138,7 @@ class _Unpickler(pickle._Unpickler):
             if target.name == GENERATOR:
                 _, seed, offset, engine = state
                 state = int(seed), int(offset), bytes(iter(engine))
+                engine.clear()  # the memo would keep it, at eight times the size
             target.state = state
 
     def _set(self, items: list[Any]) -> None:

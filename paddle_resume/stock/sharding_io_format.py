@@ -11,8 +11,9 @@ import msgspec
 from paddle_resume.plan.pieces import MAX_DIMENSIONS, Shape
 from paddle_resume.stock.arrays import parsing
 from paddle_resume.stock.default_format import Table
-from paddle_resume.stock.description import MODEL_META
 from paddle_resume.stock.files import Seat
+
+MODEL_META = "model_meta.json"
 
 _Shape = Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=2**62)], ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 

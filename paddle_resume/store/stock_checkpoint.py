@@ -7,7 +7,6 @@ from paddle_resume.stock.arrays import Array, parsing
 from paddle_resume.stock.description import Description
 from paddle_resume.stock.model import Model
 from paddle_resume.stock.placing import Placing, Reader
-from paddle_resume.stock.sharding_io_format import ModelMeta
 from paddle_resume.stock.tensors import Files, Inventory
 from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
@@ -74,7 +73,7 @@ def open_stock(path: Path, *, weights_only: bool = False) -> StockCheckpoint:
     """
     found = description.describe(path)
     files = tensors.needed_files(found, weights_only=weights_only or not found.has_optimizer, adapter=None)
-    return StockCheckpoint(found, files, tensors.inventory(files, {}, tensors.read_each(files.paths)), Model())
+    return StockCheckpoint(found, files, tensors.inventory(files, Model(), tensors.read_each(files.paths)), Model())
 
 
 def check_stock(path: Path, *, thoroughly: bool = True) -> None:
@@ -95,8 +94,6 @@ def check_stock(path: Path, *, thoroughly: bool = True) -> None:
             with parsing(path / name), (path / name).open("rb") as file:
                 while file.read(_CHUNK):
                     pass
-    if files.has_meta:
-        ModelMeta(path)
     for name in (description.SCHEDULER, description.SCALER):
         values.state_dict(path / name)
     values.generators(path, files.layout.world_size, "cpu")

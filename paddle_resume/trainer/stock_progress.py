@@ -60,7 +60,8 @@ def progress(found: Description, loader: ResumableLoader, loop: host.Loop) -> Pr
         steps_per_epoch=steps_per_epoch if length else loop.num_update_steps_per_epoch,
         step_offset=step - place.epoch * steps_per_epoch - place.batches // before.accumulation if length else 0,
         trainer_state=_trainer_state(found, before, place.epoch + place.batches / nominal),
-        sums=dict.fromkeys(host.SUMS, 0) | {"_total_loss_scalar": _loss_sum(found), "_globalstep_last_logged": step},
+        # The losses so far were not saved, so the means leave those steps out.
+        sums=dict.fromkeys(host.SUMS, 0) | {"_skip_global_steps": step, "_globalstep_last_logged": step},
         loss=zero,
         mean_loss=0.0,
         tokens={},
@@ -149,13 +150,3 @@ def _trainer_state(found: Description, before: Batching, epoch: float) -> dict[s
     state = {name: value for name, value in found.trainer_state.items() if name not in NOT_SAVED and value is not None}
     samples = found.consumed_samples or state["global_step"] * before.global_batch
     return {"epoch": epoch} | state | {"consumed_samples": samples}
-
-
-def _loss_sum(found: Description) -> float:
-    """Of all steps, from the logged means. The steps after the last of those count with it too."""
-    total, mean, counted = 0.0, 0.0, 0
-    for entry in found.log_history:
-        if isinstance(entry.get("loss"), int | float) and isinstance(step := entry.get("global_step"), int):
-            mean = entry["loss"]
-            total, counted = total + mean * (step - counted), step
-    return total + mean * ((found.global_step or 0) - counted)

@@ -239,8 +239,7 @@ def test_a_pickle_of_weights_runs_no_code(tmp_path):
 
 def test_auto_never_starts_fresh_over_a_stock_run(tmp_path):
     stock = run_stock(tmp_path, **LLAMA)
-    with pytest.raises(IncompatibleCheckpointError, match="checkpoint-2 was written by the stock Trainer"):
-        run(tmp_path, "auto", **LLAMA)
+    assert run(tmp_path, "auto", **LLAMA).first_step == 2
     assert_same_tensors(loads_weights_only(tmp_path / "checkpoint-2", tmp_path / "new", **LLAMA), stock.weights)
 
 
