@@ -6,11 +6,12 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LambdaDecay
 
-from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.errors import DamagedCheckpointError, listed
 from paddle_resume.log import logger
 from paddle_resume.plan.reads import is_master
 from paddle_resume.sharding_io.opened import Opened, Restored
 from paddle_resume.state import generators, layout, ranks, rng, stock_model, topology
+from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.training import RNG, TrainingState
 from paddle_resume.stock import description, flags, folders, tensors, values
 from paddle_resume.stock.contents import Contents
@@ -59,7 +60,7 @@ def _read_between_ranks(paths: list[Path]) -> list[Contents]:
 
 def _values(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[dict[str, Any], set[str]]:
     """As `TrainingState.values`, and the names of those that differed between ranks. What was not saved stays."""
-    path, arguments, optimizer = checkpoint.path, checkpoint.description.arguments, state.optimizer_state()
+    path, optimizer = checkpoint.path, state.optimizer_state()
     saved = state.values(optimizer)
     if scheduler := values.state_dict(path / description.SCHEDULER):
         # Other formulas may build on the last rate, and the file does not say whether this one does.
@@ -69,22 +70,31 @@ def _values(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[dict[str
         saved["schedulers"] = []
     scaler = values.state_dict(path / description.SCALER)
     if scaler and (lacking := saved["scaler"].keys() - scaler.keys()):
-        raise DamagedCheckpointError(f"{path / description.SCALER} lacks {sorted(lacking)}.")
+        raise DamagedCheckpointError(f"{path / description.SCALER} lacks {listed(sorted(lacking))}.")
     saved["scaler"] = scaler
 
-    stateful = {piece.name for piece in checkpoint.pieces("optimizer") if not is_master(piece)}
-    if optimizer and not stateful and optimizer.kind != "SGD" and ranks.rank() == 0:
-        logger.warning(f"The optimizer's files in {path} hold no state, so {optimizer.kind} starts afresh.")
-    # The stock loop zeroes gradients, so a parameter that has state has a gradient too.
-    options = (flags.words(arguments, f"{kind}_parallel_config") for kind in ("sharding", "pipeline"))
-    released = arguments.get("release_grads") or any("enable_release_grads" in words for words in options)
-    if optimizer and not released:
-        saved["without_gradient"] = [name for name, piece in optimizer.weights().items() if piece.name not in stateful]
+    if optimizer:
+        saved["without_gradient"] = _without_gradient(optimizer, checkpoint)
 
     streams, differed = _generators(state, checkpoint)
     if streams:
         saved = {name: value for name, value in saved.items() if not name.startswith(RNG)}
     return saved | {RNG + name: value for name, value in streams.items()}, {RNG + name for name in differed}
+
+
+def _without_gradient(optimizer: OptimizerState, checkpoint: StockCheckpoint) -> list[str] | None:
+    """The stock loop zeroes gradients, so a parameter that has state has a gradient too, unless it releases them."""
+    stateful = {piece.name for piece in checkpoint.pieces("optimizer") if not is_master(piece)}
+    without = [name for name, piece in optimizer.weights().items() if piece.name not in stateful]
+    if optimizer.kind != "SGD" and (trained := sorted(set(without) - set(optimizer.frozen()))):
+        logger.warning(
+            f"{checkpoint.path} holds no optimizer state for {listed(trained)}. That is right if they have never had a "
+            "gradient. Their state starts afresh."
+        )
+    arguments = checkpoint.description.arguments
+    options = (flags.words(arguments, f"{kind}_parallel_config") for kind in ("sharding", "pipeline"))
+    released = arguments.get("release_grads") or any("enable_release_grads" in words for words in options)
+    return None if released else without
 
 
 def _generators(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[rng.States, set[str]]:

@@ -45,6 +45,7 @@ def train(out, layout, source=None, **options):
 
     saves = options.pop("saves", () if source else (SAVED_AT,))
     defaults = layouts.SMOOTH | {"data": partial(data.Tokens, 24), "max_steps": LAST, "logging_steps": 1}
+    defaults["warmup_steps"] = 0  # or the saved step would change no weight
     defaults |= {"init_seed": 5} if source else {"trainer": stock.Trainer, "arguments": stock.TrainingArguments}
     result = runs.build(out, callbacks=[Keep], **defaults | layout.options() | options)
     result.trainer.train(source)

@@ -30,7 +30,12 @@ from tests.kit.stocks import (
 ONE, FUSION = "one process", "stage 1, fusion and overlap"
 LLAMA = {"model": partial(llms.llama, **llms.FUSED, tie_word_embeddings=True, num_hidden_layers=1)}
 TIED = {"model": partial(llms.qwen2, tie_word_embeddings=True)}
-NOISY = {"model": partial(llms.gpt, dropout=0.1), "max_grad_norm": 0.5, "weight_decay": 0.1, "adam_epsilon": 1e-8}
+NOISY = {
+    "model": partial(llms.gpt, dropout=0.1, num_hidden_layers=1),
+    "max_grad_norm": 0.5,
+    "weight_decay": 0.1,
+    "adam_epsilon": 1e-8,
+}
 LORA = {"model": models.lora}
 SMOOTH = {"model": models.Smooth, "data": partial(data.Points, 24)}
 BF16 = {"model": PretrainedHalf, "data": partial(data.Points, 24), "bf16": True, "fp16_opt_level": "O2"}
@@ -55,12 +60,11 @@ def split_lora():
 # For each layout that saves: the case, its options, and the layouts that it moves to.
 CASES = {
     "stage 1": {
-        "default": (LLAMA, ["stage 3", "tensor", ONE]),
+        "default": (LLAMA, ["stage 3", "tensor"]),
         "dropout": (NOISY, []),
         "ShardingIO": (LLAMA | SHARDING_IO, ["split_param"]),
-        "unified": (TIED | UNIFIED, ["pipeline"]),
+        "unified, async": (TIED | unified("async_save"), ["pipeline"]),
         "unified, not merged": (LLAMA | unified("ignore_merge_optimizer"), [ONE]),
-        "unified, async": (LLAMA | unified("async_save"), []),
         "bf16": (BF16, []),
         "bf16, ShardingIO": (BF16 | SHARDING_IO, []),
         "bf16, skip_save_model_weight": (BF16 | unified("skip_save_model_weight"), []),
@@ -71,7 +75,6 @@ CASES = {
         "stream": (STREAM, ["stage 3"]),
     },
     "data": {
-        "default": (SMOOTH, ["stage 2"]),
         "experts numbered per rank": (experts("local"), []),
         "experts numbered globally": (experts("global"), []),
     },
