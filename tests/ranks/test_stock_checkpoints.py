@@ -9,12 +9,12 @@ import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from safetensors.numpy import load_file
 
-from paddle_resume import DamagedCheckpointError, get_last_checkpoint
+from paddle_resume import DamagedCheckpointError, declare_split, get_last_checkpoint
 from paddle_resume.store.stock_checkpoint import check_stock, open_stock
 from tests.kit import data, llms, models, runs
-from tests.kit.forks import in_new_process
-from tests.kit.jobs import attempt
+from tests.kit.forks import attempt, in_new_process
 from tests.kit.layouts import LAYOUTS, on_layout, whole
+from tests.kit.parallel_models import Chain, Gated, Mixture
 from tests.kit.stocks import (
     LAST,
     SAVED_AT,
@@ -57,6 +57,15 @@ def split_lora():
     return model
 
 
+def declared_when_whole():
+    """Under tensor parallel, nothing says how this model is split."""
+    model = Gated(declared=False)
+    if dist.get_world_size() == 1:
+        declare_split(model.gate_up.weight, 1, (1, 1))
+        declare_split(model.down.weight, 0)
+    return model
+
+
 # For each layout that saves: the case, its options, and the layouts that it moves to.
 CASES = {
     "stage 1": {
@@ -76,6 +85,7 @@ CASES = {
     },
     "data": {
         "experts numbered per rank": (experts("local"), []),
+        "experts along an axis": (experts("") | {"model": partial(Mixture, stacked=True)}, []),
         "experts numbered globally": (experts("global"), []),
     },
     "stage 2": {"default": (LLAMA, [ONE]), "bf16": (BF16, [])},
@@ -87,8 +97,13 @@ CASES = {
         "dropout": (NOISY, []),
         "unified": (LLAMA | UNIFIED, [ONE]),
         "LoRA": ({"model": split_lora}, []),
+        "split by hand": (SMOOTH | {"model": declared_when_whole}, [ONE]),
     },
-    "pipeline": {"default": (TIED, [ONE]), "unified": (TIED | UNIFIED, [ONE])},
+    "pipeline": {
+        "default": (TIED, [ONE]),
+        "unified": (TIED | UNIFIED, [ONE]),
+        "plain": (SMOOTH | {"model": Chain}, []),
+    },
 }
 SAVED = [(layout, case) for layout in CASES for case in CASES[layout]]
 MOVES = [(layout, case, target) for layout, case in SAVED for target in CASES[layout][case][1]]
@@ -133,6 +148,7 @@ def moves_to(folder, name, layout, sources):
 def last_visit(folder, layout):
     found = moves_to(folder, ONE, layout, CASES)
     found["experts"] = attempt(lambda: resume(folder, ("data", "experts numbered per rank"), layout))
+    found["split"] = attempt(lambda: resume(folder, ("tensor", "split by hand"), layout, model=Gated))
     found["fusion"] = attempt(lambda: resume(folder, (FUSION, "default"), layout))
     return found
 
@@ -182,6 +198,7 @@ def test_on_another_layout_it_has_the_same_samples_and_differs_by_rounding(found
         ("quantized", ["llama.embed_tokens.weight/moment1_0", "--ckpt_quant_stage O0"]),
         ("other names", ["do not account for", "lo_ra_linear", "the script and the layout that saved it"]),
         ("fusion", ["which weights lie in the fused generated_tensor_", "once on the layout that saved it"]),
+        ("split", ["gate_up.weight@tp0of2", "declare_split"]),
         ("experts", ["experts.0.weight@expert1", "only at the expert-parallel degree that saved them"]),
     ],
 )
