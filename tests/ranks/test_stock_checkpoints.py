@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from paddle_resume import DamagedCheckpointError, declare_split, get_last_checkpoint
 from paddle_resume.store.stock_checkpoint import check_stock, open_stock
 from tests.kit import data, llms, models, runs
-from tests.kit.forks import attempt, in_new_process
+from tests.kit.forks import attempt
 from tests.kit.layouts import LAYOUTS, on_layout, whole
 from tests.kit.parallel_models import Chain, Gated, Mixture
 from tests.kit.stocks import (
@@ -153,16 +153,13 @@ def last_visit(folder, layout):
     return found
 
 
-def visit_all(folder):
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
     found = {"folder": folder}
     for name in CASES:
         found |= on_layout(LAYOUTS[name], partial(first_visit, folder, name))
     return found | on_layout(LAYOUTS[ONE], partial(last_visit, folder))
-
-
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    return in_new_process(visit_all, tmp_path_factory.mktemp("stock"))
 
 
 def assert_exact(resumed, unbroken, step):
@@ -212,7 +209,14 @@ def copied(found, tmp_path, layout, case):
     return shutil.copytree(saved_in(found["folder"], layout, case), tmp_path / f"checkpoint-{SAVED_AT}")
 
 
-@pytest.mark.parametrize(("layout", "case"), SAVED)
+@pytest.mark.parametrize(
+    ("layout", "case"),
+    [
+        *(("stage 1", case) for case in ("bf16, ShardingIO", "unified, not merged", "LoRA, unified")),
+        *((layout, "default") for layout in ("stage 3", "tensor", "pipeline")),
+        ("data", "experts numbered per rank"),
+    ],
+)
 def test_a_folder_without_all_of_any_file_that_a_resume_reads_is_half_written(found, tmp_path, layout, case):
     folder = copied(found, tmp_path, layout, case)
     assert get_last_checkpoint(tmp_path, verify=True) == str(folder)

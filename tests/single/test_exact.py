@@ -21,6 +21,7 @@ from tests.kit.runs import (
     run,
     weights_of,
 )
+from tests.kit.scaling import scaled
 
 EACH_EPOCH = {"evaluation_strategy": "epoch", "logging_strategy": "epoch"}
 
@@ -277,25 +278,8 @@ def test_master_weights(tmp_path, options):
     assert unbroken.moments["layers.0.weight/master"].dtype == np.float32
 
 
-def test_the_loss_scaler(tmp_path, monkeypatch):
-    class Scaled(Trainer):
-        """Overflows at steps 2 and 5, and the scale doubles after three good steps."""
-
-        def _wrap_amp_model(self, args, model):
-            self.do_grad_scaling, self.amp_dtype, self.scales = True, "float16", []
-            # The scaler turns itself off unless it sees an accelerator, though the CPU has its kernels.
-            with monkeypatch.context() as patch:
-                patch.setattr(paddle.base.libpaddle.Place, "is_gpu_place", lambda place: True)
-                self.scaler = paddle.amp.GradScaler(init_loss_scaling=64.0, incr_every_n_steps=3)
-
-        def compute_loss(self, model, inputs, return_outputs=False):
-            self.scales.append(float(self.scaler._scale))
-            loss = super().compute_loss(model, inputs)
-            if self.state.global_step in (2, 5):
-                loss.register_hook(lambda gradient: gradient * float("inf"))
-            return loss
-
-    options = {"trainer": Scaled, "fp16": True, "model": models.Smooth}
+def test_the_loss_scaler(tmp_path):
+    options = {"trainer": scaled(Trainer), "fp16": True, "model": models.Smooth}
     unbroken = assert_exact_from_every_checkpoint(tmp_path, **options)
     scales = unbroken.trainer.scales
     assert scales == [64, 64, 64, 32, 32, 32, 16, 16, 16, 32, 32, 32]

@@ -15,6 +15,7 @@ from paddlenlp import trainer as stock
 from paddle_resume import DamagedCheckpointError, IncompatibleCheckpointError, Trainer, get_last_checkpoint
 from tests.kit import data, models
 from tests.kit.runs import assert_same_tensors, checkpoints, names_in, run, run_stock
+from tests.kit.scaling import scaled
 from tests.kit.stocks import assert_goes_on, generated_names
 
 
@@ -78,26 +79,11 @@ def test_left_over_batches_before_a_save_at_an_epochs_end_are_trained_again(tmp_
     assert [line for line in log if "carried batches over the end of an epoch" in line], "dropout would differ"
 
 
-def test_the_loss_scale_goes_on(tmp_path, monkeypatch):
-    def scaled(base):
-        class Scaled(base):
-            def _wrap_amp_model(self, args, model):
-                self.do_grad_scaling, self.amp_dtype, self.scales = True, "float16", []
-                # The scaler turns itself off unless it sees an accelerator, though the CPU has its kernels.
-                with monkeypatch.context() as patch:
-                    patch.setattr(paddle.base.libpaddle.Place, "is_gpu_place", lambda place: True)
-                    self.scaler = paddle.amp.GradScaler(init_loss_scaling=64.0, incr_every_n_steps=3)
-
-            def compute_loss(self, model, inputs, return_outputs=False):
-                self.scales.append(float(self.scaler._scale))
-                return super().compute_loss(model, inputs)
-
-        return Scaled
-
+def test_the_loss_scale_goes_on(tmp_path):
     options = SMOOTH | {"fp16": True, "save_steps": 4}
     unbroken = run(tmp_path, trainer=scaled(stock.Trainer), arguments=stock.TrainingArguments, **options)
     resumed = run(tmp_path / "ours", tmp_path / "checkpoint-4", trainer=scaled(Trainer), **options)
-    assert resumed.trainer.scales == unbroken.trainer.scales[4:] == [128, 128, 256, 256, 256, 512, 512, 512]
+    assert resumed.trainer.scales == unbroken.trainer.scales[4:] == [32, 32, 16, 16, 16, 32, 32, 32]
     assert_exact(resumed, unbroken, 4)
 
 
