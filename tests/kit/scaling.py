@@ -10,7 +10,7 @@ def scaled(base):
         def _wrap_amp_model(self, args, model):
             self.do_grad_scaling, self.amp_dtype, self.scales = True, "float16", []
             # The scaler turns itself off unless it sees an accelerator, though the CPU has its kernels.
-            with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", lambda place: True):
+            with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
                 self.scaler = paddle.amp.GradScaler(init_loss_scaling=64.0, incr_every_n_steps=3)
 
         def compute_loss(self, model, inputs, return_outputs=False):

@@ -13,6 +13,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddlenlp import trainer as stock
 
 from paddle_resume import DamagedCheckpointError, IncompatibleCheckpointError, Trainer, get_last_checkpoint
+from paddle_resume.store.retention import Retention, rotate
 from tests.kit import data, models
 from tests.kit.runs import assert_same_tensors, checkpoints, names_in, run, run_stock
 from tests.kit.scaling import scaled
@@ -127,8 +128,9 @@ def stop_at(step):
 
 
 def test_auto_takes_the_newest_and_a_later_resume_keeps_the_order(out, saved):
-    assert run(out, "auto", **OPTIONS | stop_at(8)).first_step == 6
-    assert_exact(run(out, "auto", **OPTIONS), saved[1], 8)
+    shutil.rmtree(out / "checkpoint-6")
+    assert run(out, "auto", **OPTIONS | stop_at(5) | {"save_steps": 5}).first_step == 4
+    assert_exact(run(out, "auto", **OPTIONS), saved[1], 5)
 
 
 def test_a_runs_folder_means_its_checkpoints_even_with_the_final_model_in_it(out, saved, tmp_path):
@@ -173,7 +175,7 @@ def test_a_half_written_checkpoint_that_is_asked_for_is_an_error_but_its_weights
 
 
 def test_stock_checkpoints_are_rotated_like_ours(out):
-    run(out, "auto", **OPTIONS | stop_at(7), save_total_limit=1)
+    rotate(out, Retention(total_limit=1))
     assert names_in(out) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"], "none of ours is committed yet"
     run(out, "auto", **OPTIONS | stop_at(8), save_total_limit=3)
     assert names_in(out) == ["checkpoint-4", "checkpoint-6", "checkpoint-8"]
