@@ -14,7 +14,7 @@ from paddle_resume.offline.meter import Advance, Meter, silent
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.stock import description, values
 from paddle_resume.stock.arrays import Array, parsing
-from paddle_resume.stock.sharding_io_format import ModelMeta
+from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
 from paddle_resume.store import catalog
 from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
@@ -154,8 +154,8 @@ def _check_stock(path: Path, meter: Meter, finite: bool) -> Findings:
                 values.state_dict(path / name)
         with reading(None):
             values.generators(path, summary.layout["world_size"] if summary.layout else 1, "cpu")
-        if (path / description.MODEL_META).exists():
-            with reading(description.MODEL_META):
+        if (path / MODEL_META).exists():
+            with reading(MODEL_META):
                 ModelMeta(path)
         for file in stock_files.tensor_files(path):
             with reading(file.path.name):
