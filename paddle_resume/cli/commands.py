@@ -181,9 +181,23 @@ def export(
     metavar="N",
     help="How many to keep, counted as by --save_total_limit. The default is the run's own limit.",
 )
+@click.option(
+    "--keep-every",
+    "--save-keep-every",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Also keep steps that are a multiple of N. The default is the run's own rule, and 0 is none.",
+)
+@click.option(
+    "--keep-best",
+    "--save-keep-best",
+    type=click.IntRange(0),
+    metavar="K",
+    help="Also keep the K best by their saved metric. The default is the run's own rule, and 0 is none.",
+)
 @click.option("--yes", "-y", is_flag=True, help="Delete. Without this, only show what would go.")
 @_json
-def prune(run: Path, keep: int | None, yes: bool) -> Report:
+def prune(run: Path, keep: int | None, keep_every: int | None, keep_best: int | None, yes: bool) -> Report:
     """Delete a run's older checkpoints, or show which would go.
 
     The newest sound checkpoint, which is read through first, and the best one always stay. So do damaged ones, links,
@@ -192,4 +206,4 @@ def prune(run: Path, keep: int | None, yes: bool) -> Report:
     """
     from paddle_resume.cli import pruning
 
-    return pruning.prune(run, keep=keep, delete=yes)
+    return pruning.prune(run, keep=keep, keep_every=keep_every, keep_best=keep_best, delete=yes)

@@ -1,6 +1,7 @@
 """paddle-resume prune."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -11,16 +12,18 @@ from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError
 from paddle_resume.offline import choosing, summaries
 from paddle_resume.offline.summaries import Summary, lookup
 from paddle_resume.store import catalog, commit, lock
-from paddle_resume.store.retention import Retention
+from paddle_resume.store.retention import Retention, candidate
 
 
-def prune(run: Path, *, keep: int | None, delete: bool) -> Report:
+def prune(
+    run: Path, *, keep: int | None, delete: bool, keep_every: int | None = None, keep_best: int | None = None
+) -> Report:
     if choosing.is_checkpoint(run):
         raise CheckpointNotFoundError(f"{run} is one checkpoint. Pass the folder of its run.")
     if not catalog.candidates(run):
         raise choosing.nothing_at(run)
     with lock.locked(run, "Nothing was deleted. Prune when it has ended.") if delete else contextlib.nullcontext():
-        found, reasons, keep = _plan(run, keep)
+        found, reasons, rules = _plan(run, Retention(keep, (), keep_every, keep_best))
         doomed = [each for each in found if each.path not in reasons]
         # The oldest go first, so that an interruption leaves the newest.
         for each in reversed(doomed) if delete else ():
@@ -35,7 +38,9 @@ def prune(run: Path, *, keep: int | None, delete: bool) -> Report:
     end = "Nothing to delete." if not doomed else total if delete else f"{total} Pass --yes to go ahead."
     data = {
         "run": run,
-        "limit": keep,
+        "limit": rules.total_limit,
+        "keep_every": rules.keep_every,
+        "keep_best": rules.keep_best,
         "dry_run": not delete,
         "delete": [each.path for each in doomed],
         "keep": [{"path": each.path, "reason": reasons[each.path]} for each in found if each.path in reasons],
@@ -44,13 +49,24 @@ def prune(run: Path, *, keep: int | None, delete: bool) -> Report:
     return Report(data, [*output.table(rows, right=(2,)), "", end])
 
 
-def _plan(run: Path, keep: int | None) -> tuple[list[Summary], dict[Path, str], int]:
-    """All checkpoints, why each one that stays does, and the limit."""
+def _with_the_runs_own(asked: Retention, flags: object) -> Retention:
+    def rule(given: int | None, flag: str) -> int | None:
+        return (max(lookup(flags, int, flag) or 0, 0) if given is None else given) or None
+
+    return Retention(
+        rule(asked.total_limit, "save_total_limit"),
+        keep_every=rule(asked.keep_every, "save_keep_every"),
+        keep_best=rule(asked.keep_best, "save_keep_best"),
+    )
+
+
+def _plan(run: Path, asked: Retention) -> tuple[list[Summary], dict[Path, str], Retention]:
+    """All checkpoints, why each one that stays does, and the rules."""
     found = {entry.path: (entry, summaries.summarise(entry.path)) for entry in catalog.scan(run)}
-    if keep is None:
-        recorded = (each.arguments for _, each in found.values() if each.arguments)
-        keep = lookup(next(recorded, None), int, "save_total_limit")
-    if keep is None or keep < 1:
+    rules = _with_the_runs_own(asked, next((each.arguments for _, each in found.values() if each.arguments), None))
+    if asked.keep_best and not any(entry.metric for entry, _ in found.values()):
+        raise click.UsageError(f"No checkpoint in {run} was saved with a metric, so --keep-best cannot rank them.")
+    if not rules.deletes:
         raise click.UsageError(f"{run} was not run with --save_total_limit. Say how many to keep, with --keep.")
 
     reasons: dict[Path, str] = {}
@@ -77,9 +93,6 @@ def _plan(run: Path, keep: int | None) -> tuple[list[Summary], dict[Path, str], 
             f"{run} holds no sound checkpoint, so nothing was deleted. See paddle-resume verify."
         )
 
-    counted = [path for path in found if path not in reasons]
-    surplus = Retention(keep, best).surplus(counted)
-    for path in (path for path in counted if path not in surplus):
-        marks = ["newest"] * (path == newest) + ["best"] * (path.name in best)
-        reasons[path] = ", ".join(marks) or "within the limit"
-    return [summary for _, summary in found.values()], reasons, keep
+    counted = [candidate(entry) for path, (entry, _) in found.items() if path not in reasons]
+    reasons |= {run / name: reason for name, reason in replace(rules, keep=best).reasons(counted).items()}
+    return [summary for _, summary in found.values()], reasons, rules

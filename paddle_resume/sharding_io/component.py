@@ -61,6 +61,10 @@ class ShardingIO:
         defer_optimizer_copy: bool = False,
         total_limit: int | None = None,
         keep: Collection[str] = (),
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: tuple[str, float] | None = None,
+        greater_is_better: bool = False,
         write_files: Callable[[Path], None] | None = None,
     ) -> Path:
         """Save `output_dir`/checkpoint-`step`, and return that path.
@@ -74,6 +78,10 @@ class ShardingIO:
                 call `wait_for_copy` before the next optimizer step.
             total_limit: After the commit, delete older checkpoints beyond this number.
             keep: Names of checkpoints that are never deleted.
+            keep_every: Also keep every checkpoint whose step is a multiple of this.
+            keep_best: Also keep this many with the best `metric`.
+            metric: A name and this checkpoint's value, such as ("loss", 0.5). Rank 0's is saved.
+            greater_is_better: Whether the best value is the highest.
             write_files: Called on rank 0 with a folder, to add files to the checkpoint.
         """
         request = Request(
@@ -84,8 +92,10 @@ class ShardingIO:
             weights_only=weights_only,
             background=background,
             defer_optimizer_copy=defer_optimizer_copy,
-            retention=Retention(total_limit, frozenset(keep)),
+            retention=Retention(total_limit, frozenset(keep), keep_every, keep_best),
             write_files=write_files,
+            metric=metric,
+            greater_is_better=greater_is_better,
         )
         return self._saver.save(request)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import time
 import weakref
@@ -22,8 +23,8 @@ from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.pinned import Transfer
 from paddle_resume.state.tensors import Live, as_raw, host_bytes, on_host
 from paddle_resume.state.training import TrainingState
-from paddle_resume.store import catalog, commit, lock, names, values
-from paddle_resume.store.manifest import Manifest
+from paddle_resume.store import catalog, commit, lock, names, sweeper, values
+from paddle_resume.store.manifest import Manifest, Metric
 from paddle_resume.store.retention import Retention
 from paddle_resume.store.tensor_file import Payload
 from paddle_resume.store.writer import GRACE_SECONDS, Commit, Writer
@@ -45,10 +46,22 @@ class Request:
     defer_optimizer_copy: bool
     retention: Retention
     write_files: Callable[[Path], None] | None
+    metric: tuple[str, float] | None = None
+    greater_is_better: bool = False
 
     @property
     def target(self) -> Path:
         return self.run / names.checkpoint_name(self.step)
+
+    def score(self) -> Metric | None:
+        """A run that has diverged must still be saved, though JSON has no NaN."""
+        if self.metric is None:
+            return None
+        try:
+            name, value = self.metric
+            return Metric(str(name), float(value), bool(self.greater_is_better)) if math.isfinite(value) else None
+        except (TypeError, ValueError) as error:
+            raise SaveError(f'metric must be a name and a number, like ("loss", 0.5), not {self.metric!r}.') from error
 
 
 @dataclass(frozen=True)
@@ -191,6 +204,7 @@ class Saver:
             side_files={},
             pieces=(),
             after_stock=catalog.stock_fingerprints(request.run),
+            metric=request.score(),
         )
         if os.path.lexists(request.target) and not request.target.is_dir():
             raise SaveError(f"{request.target} is in the way, and is not a folder. Move it away.")
@@ -250,6 +264,7 @@ class Saver:
             self._writer.join(GRACE_SECONDS)
             self._writer.cancel()
             self._writer = None
+        sweeper.wait(min(self._timeout, GRACE_SECONDS))
         self._claims.close()
         self._sequences.clear()
 

@@ -25,6 +25,7 @@ class Entry:
     fault: CheckpointError | None = None
     stock: Description | None = None  # set if the stock Trainer wrote it; it then has no sequence number
     after_stock: tuple[str, ...] = ()  # as in the manifest
+    metric: manifest.Metric | None = None
 
     @property
     def is_sound(self) -> bool:
@@ -123,7 +124,7 @@ def examine(path: Path, step: int) -> Entry:
         checkpoint = Checkpoint(path)
         content = checkpoint.manifest
         renamed = path.name != names.checkpoint_name(content.global_step)
-        entry = Entry(path, step, content.sequence, renamed, after_stock=content.after_stock)
+        entry = Entry(path, step, content.sequence, renamed, after_stock=content.after_stock, metric=content.metric)
         checkpoint.check_sizes()
     except CheckpointError as fault:
         return replace(entry, fault=fault)

@@ -100,10 +100,14 @@ def _retire(old: Path, new: Path) -> None:
 
 
 def delete(folder: Path) -> None:
-    """The rename comes first, so that a kill leaves no half-deleted checkpoint."""
+    _remove(withdraw(folder))
+
+
+def withdraw(folder: Path) -> Path:
+    """The rename that comes before a deletion, so that a kill leaves no half-deleted checkpoint."""
     doomed = folder.rename(folder.with_name(f"{names.DELETING}{uuid.uuid4().hex}"))
     fsync(folder.parent)
-    _remove(doomed)
+    return doomed
 
 
 def _remove(folder: Path) -> None:

@@ -38,6 +38,14 @@ class Stored(Struct, frozen=True):
     offset: Count
 
 
+class Metric(Struct, frozen=True):
+    """What a checkpoint scored, for the rule that keeps the best."""
+
+    name: str
+    value: float
+    greater_is_better: bool = False
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     sequence: Count  # the order of saves in a run's folder
@@ -51,6 +59,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     side_files: dict[str, File]  # for other tools; a resume reads none of them
     pieces: tuple[Stored, ...]
     after_stock: tuple[str, ...] = ()  # fingerprints of the stock checkpoints that the run's folder held at the save
+    metric: Metric | None = None
 
 
 class _Version(Struct):

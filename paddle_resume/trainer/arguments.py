@@ -17,6 +17,12 @@ class ResumeArguments:
         default=DEFAULT_TIMEOUT,
         metadata={"help": "Seconds that a save may take, up to its commit, before every rank raises an error."},
     )
+    save_keep_every: int = field(
+        default=0, metadata={"help": "Keep for good every checkpoint whose step is a multiple of this."}
+    )
+    save_keep_best: int = field(
+        default=0, metadata={"help": "Keep this many checkpoints with the best --metric_for_best_model."}
+    )
     global_batch_size: int = field(
         default=global_batch.NOT_SET,
         metadata={"help": "Samples in one optimizer step. Sets --gradient_accumulation_steps for the ranks at hand."},

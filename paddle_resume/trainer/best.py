@@ -12,13 +12,19 @@ from paddle_resume.stock import description
 from paddle_resume.store import catalog, manifest, names
 
 
-def track(args: Any, state: Any, metrics: dict[str, Any] | None, path: Path) -> None:
+def score(args: Any, metrics: dict[str, Any] | None) -> tuple[str, float] | None:
     if metrics is None or args.metric_for_best_model is None:
-        return
+        return None
     name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
     if name not in metrics:
         raise CheckpointError(f"--metric_for_best_model asks for {name}, and the evaluation gave {sorted(metrics)}.")
-    value, best = float(metrics[name]), state.best_metric
+    return name, float(metrics[name])
+
+
+def track(args: Any, state: Any, metrics: dict[str, Any] | None, path: Path) -> None:
+    if (scored := score(args, metrics)) is None:
+        return
+    value, best = scored[1], state.best_metric
     if (
         best is None
         or state.best_model_checkpoint is None

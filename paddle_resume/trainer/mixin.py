@@ -16,7 +16,7 @@ from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, flags, host, relay, resume, schedule, stock_order
+from paddle_resume.trainer import arguments, flags, host, keeping, relay, resume, schedule, stock_order
 from paddle_resume.trainer.host import HostTrainer
 from paddle_resume.trainer.steering import Steering
 
@@ -87,6 +87,7 @@ class ResumeMixin:
             resume_from_checkpoint = self.args.resume_from_checkpoint
         flags.refuse_unsupported(self.args)
         arguments.check_global_batch(self.args)
+        keeping.check(self.args)
         flags.warn_inert(self.args)
         _warn_bypassed(self)
         with claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext():

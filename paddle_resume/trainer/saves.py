@@ -12,7 +12,7 @@ from typing import Any
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks
 from paddle_resume.store import names
-from paddle_resume.trainer import best, callbacks, flags, host, stock_order
+from paddle_resume.trainer import best, callbacks, flags, host, keeping, stock_order
 from paddle_resume.trainer.commits import announce
 from paddle_resume.trainer.progress import Progress
 
@@ -49,9 +49,8 @@ class Saves:
             weights_only=bool(args.ignore_save_lr_and_optim),
             background=in_loop and flags.wants_background(args),
             defer_optimizer_copy=True,
-            total_limit=args.save_total_limit,
-            keep=best.protected(args, state),
             write_files=functools.partial(host.write_side_files, trainer),
+            **keeping.options(args, state, metrics),
         )
         self._unannounced = copy.deepcopy(state), waited
         # The stock Trainer has made the folder by now, and scripts write to it without asking.

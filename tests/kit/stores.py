@@ -4,7 +4,7 @@ import numpy as np
 
 from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.pieces import Piece
-from paddle_resume.store import catalog, commit
+from paddle_resume.store import catalog, commit, sweeper
 from paddle_resume.store.manifest import Manifest
 from paddle_resume.store.retention import Retention
 from paddle_resume.store.tensor_file import Payload
@@ -38,6 +38,7 @@ def save(run, step, sequence, contents=None, limit=None):
     contents = [*(contents or [weight(sequence)]), (Piece("state", "value", "U8", (1,)), np.zeros(1, np.uint8))]
     writer.start([payload(*content) for content in contents], in_thread=False)
     writer.join(60)
+    sweeper.wait()
     if failure := writer.failure():
         raise failure
     return target

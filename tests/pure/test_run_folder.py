@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from paddle_resume import CheckpointError, DamagedCheckpointError, get_last_checkpoint
 from paddle_resume.store import commit
 from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.retention import Retention
+from paddle_resume.store.retention import Candidate, Retention
 from paddle_resume.trainer.request import parse
 from tests.kit.stores import save, weight
 
@@ -104,7 +104,7 @@ def test_only_a_folder_without_any_checkpoint_gives_none(tmp_path):
 
 @given(st.integers(1, 8), st.integers(1, 8), st.sets(st.integers(0, 7), max_size=2))
 def test_retention_keeps_the_newest_the_pinned_and_then_the_most_recent(count, limit, pinned):
-    paths = [Path(str(age)) for age in range(count)]
+    paths = [Candidate(str(age), count - age) for age in range(count)]
     gone = Retention(limit, {str(age) for age in pinned}).surplus(paths)
     expected = {0} | pinned & set(range(count))
     for age in range(count):

@@ -214,7 +214,7 @@ def test_the_buffers_are_there_before_the_first_save(tmp_path, monkeypatch):
 def test_a_deletion_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch):
     io, release = ShardingIO(models.Smooth(), timeout=2), threading.Event()
     io.save(tmp_path, 1)
-    monkeypatch.setattr(commit, "delete", lambda path: release.wait(600))
+    monkeypatch.setattr(commit, "withdraw", lambda path: release.wait(600) and tmp_path / "gone")
     try:
         assert io.save(tmp_path, 2, total_limit=1) == io.last_save.path
     finally:

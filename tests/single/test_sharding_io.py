@@ -40,6 +40,7 @@ def loop(folder, seed, steps, optimizer_of, **saving):
             optimizer._learning_rate.step()
         io.save(folder, step + 1, extra={"losses": losses}, total_limit=2, **saving)
     io.wait()
+    io.close()
     return losses, weights_of(model)
 
 
