@@ -8,6 +8,7 @@ from paddle_resume.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
     IncompatibleCheckpointError,
+    Preempted,
     SaveError,
     UnsupportedError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "CheckpointReader",
     "DamagedCheckpointError",
     "IncompatibleCheckpointError",
+    "Preempted",
     "Restored",
     "ResumeArguments",
     "ResumeMixin",

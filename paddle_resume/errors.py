@@ -27,6 +27,16 @@ class UnsupportedError(CheckpointError):
     """The run uses something whose state cannot be saved correctly."""
 
 
+class Preempted(SystemExit):
+    """train() has saved and stopped before the run's end. It is no `Exception`, so that no script takes it for done."""
+
+    STATUS = 75  # EX_TEMPFAIL: try again later
+
+    def __init__(self, step: int) -> None:
+        super().__init__(self.STATUS)
+        self.step = step
+
+
 def unsupported(what: str, advice: str = "Run without it, or with PaddleNLP's own Trainer.") -> UnsupportedError:
     return UnsupportedError(f"paddle_resume cannot checkpoint {what}. {advice}")
 

@@ -8,6 +8,8 @@ MANIFEST = "manifest.json"
 PENDING_MANIFEST = "manifest.json.pending"  # marks a folder that a commit is moving files into
 DAMAGE_NOTE = "DAMAGED.txt"  # in a checkpoint in which a load found damage
 LOCK = ".lock"
+SAVE_REQUEST = "SAVE"  # files that a person puts into a run's folder
+STOP_REQUEST = "STOP"
 
 # None of these matches checkpoint-*, which other tools take for a finished checkpoint.
 STAGING = ".staging-"

@@ -1,4 +1,4 @@
-"""Removing the files of withdrawn checkpoints while training goes on. What a kill leaves, `commit.tidy` clears."""
+"""Removing the files of withdrawn checkpoints while training goes on. What an exit leaves, `commit.tidy` clears."""
 
 import atexit
 import shutil
@@ -6,18 +6,26 @@ import threading
 import time
 from pathlib import Path
 
-_NAME = "paddle_resume sweeper"
 _PATIENCE_SECONDS = 30.0
+_at_work: set[threading.Thread] = set()
 
 
 def remove(folder: Path) -> None:
+    def work() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        _at_work.discard(thread)
+
     # A daemon, so that a hung disk cannot keep the process from exiting.
-    threading.Thread(target=shutil.rmtree, args=(folder, True), name=_NAME, daemon=True).start()
+    thread = threading.Thread(target=work, name="paddle_resume sweeper", daemon=True)
+    _at_work.add(thread)
+    thread.start()
 
 
 @atexit.register
 def wait(seconds: float = _PATIENCE_SECONDS) -> None:
+    """A removal that outlasts this is not waited for again."""
     deadline = time.monotonic() + seconds
-    for thread in threading.enumerate():
-        if thread.name == _NAME and thread.is_alive():
+    for thread in _at_work.copy():
+        _at_work.discard(thread)
+        if thread.is_alive():
             thread.join(max(deadline - time.monotonic(), 0))

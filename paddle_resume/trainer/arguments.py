@@ -17,6 +17,13 @@ class ResumeArguments:
         default=DEFAULT_TIMEOUT,
         metadata={"help": "Seconds that a save may take, up to its commit, before every rank raises an error."},
     )
+    save_on_signal: bool = field(
+        default=False, metadata={"help": "On SIGTERM or SIGUSR1 to any rank, save and exit with status 75."}
+    )
+    save_minutes: float = field(default=0.0, metadata={"help": "Also save once the last save is so many minutes old."})
+    time_limit_minutes: float = field(
+        default=0.0, metadata={"help": "Save and exit with status 75 before the script has run for so many minutes."}
+    )
     save_keep_every: int = field(
         default=0, metadata={"help": "Keep for good every checkpoint whose step is a multiple of this."}
     )

@@ -34,8 +34,13 @@ def _words(value: Any) -> list[str]:
     return [str(word) for word in (value.replace(",", " ").split() if isinstance(value, str) else value or []) if word]
 
 
+def watches(args: Any) -> bool:
+    """Whether anything but the step number may ask for a save."""
+    return any(getattr(args, name, 0) for name in ("save_on_signal", "save_minutes", "time_limit_minutes"))
+
+
 def saves(args: Any) -> bool:
-    return args.save_strategy is not IntervalStrategy.NO
+    return args.save_strategy is not IntervalStrategy.NO or watches(args)
 
 
 def wants_background(args: Any) -> bool:

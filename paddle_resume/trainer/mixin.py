@@ -16,8 +16,9 @@ from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, flags, host, keeping, relay, resume, schedule, stock_order
+from paddle_resume.trainer import arguments, clock, flags, host, keeping, relay, resume, schedule, stock_order, watch
 from paddle_resume.trainer.host import HostTrainer
+from paddle_resume.trainer.signals import Signals
 from paddle_resume.trainer.steering import Steering
 
 _FOLLOW_THE_FLAG: Any = object()
@@ -27,6 +28,8 @@ class _Hooks(HostTrainer):
     """The methods that scripts override. This class goes just above the host's, where every super() arrives."""
 
     _steering: Steering | None = None
+    _signals: Signals
+    _clock = staticmethod(clock.since_start)
     _stock_order: Inherited | None = None  # set if the run began under the stock Trainer
     _host_scheduler: tuple[Any, int] | None = None  # the last that the host made, and for how many steps
 
@@ -88,9 +91,14 @@ class ResumeMixin:
         flags.refuse_unsupported(self.args)
         arguments.check_global_batch(self.args)
         keeping.check(self.args)
+        watch.check(self.args)
         flags.warn_inert(self.args)
         _warn_bypassed(self)
-        with claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext():
+        self._signals = Signals()
+        with (
+            self._signals.caught() if getattr(self.args, "save_on_signal", False) else contextlib.nullcontext(),
+            claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext(),
+        ):
             located = resume.choose(self.args, resume_from_checkpoint)
             self._stock_order = stock_order.inherited(self.args, located)
             with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):

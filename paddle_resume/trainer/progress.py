@@ -46,6 +46,13 @@ class Stretch:
 
 
 @dataclass(frozen=True)
+class Owed:
+    """An evaluation was broken off for this save, and a resume starts with it."""
+
+    save: bool  # a scheduled save was to follow it
+
+
+@dataclass(frozen=True)
 class Progress:
     cursor: Cursor
     batching: Batching
@@ -65,6 +72,7 @@ class Progress:
     rate: float | None = None  # for the next step
     stretch: Stretch | None = None
     queue: Queue | None = None  # at `resume_cursor`
+    owed: Owed | None = None
 
     @property
     def step(self) -> int:
@@ -88,6 +96,8 @@ class Progress:
         cursors = [vars(loop.pop("cursor"))]
         loop["batching"] = vars(self.batching)
         loop["stretch"] = self.stretch and vars(self.stretch)
+        if loop.pop("owed"):
+            loop["owed"] = vars(self.owed)
         if self.mark:
             loop["mark"] = dict(vars(self.mark))
             cursors.append(vars(loop["mark"].pop("cursor")))
@@ -104,6 +114,7 @@ class Progress:
         cursors = [Cursor(**fields) for fields in extra["trainer/cursors"]]
         loop["batching"] = Batching(**loop["batching"])
         loop["stretch"] = loop.get("stretch") and Stretch(**loop["stretch"])
+        loop["owed"] = loop.get("owed") and Owed(**loop["owed"])
         loop["mark"] = loop["mark"] and Mark(cursor=cursors[1], **loop["mark"])
         loop["queue"] = Queue(cursors[-1], loop["queue"]) if loop.get("queue") else None
         return cls(cursor=cursors[0], **loop)

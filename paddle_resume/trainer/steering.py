@@ -13,11 +13,13 @@ from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks, rng
-from paddle_resume.trainer import arguments, best, callbacks, host
+from paddle_resume.trainer import arguments, best, callbacks, flags, host
+from paddle_resume.trainer.interruptions import Interruptions
 from paddle_resume.trainer.progress import Mark, Progress
 from paddle_resume.trainer.resume import Resumed
 from paddle_resume.trainer.saves import Saves
 from paddle_resume.trainer.tracker import Tracker
+from paddle_resume.trainer.watch import Watch
 
 
 class Steering:
@@ -33,6 +35,9 @@ class Steering:
         self._resumed = resumed
         self._saves = Saves(trainer, io)
         self._tracker = Tracker(trainer, loop, loader, resumed.progress if resumed else None)
+        watch = Watch(trainer.args, trainer._signals, trainer._clock) if flags.watches(trainer.args) else None
+        self._interruptions = watch and Interruptions(trainer, watch, io, self._saves, self._tracker)
+        self._stepped = False  # between on_step_end and the logging, evaluation and saving after it
         self._epochs = resumed.epochs if resumed else loop.num_train_epochs
         self._next_epoch = 0
         self._running = False
@@ -65,6 +70,8 @@ class Steering:
         if self._updating:
             raise SaveError("Cannot save while the optimizer is in the middle of a step. Save in on_step_end.")
         self._saves.save(metrics, self._tracker.progress, in_loop=self._running)
+        if self._interruptions:
+            self._interruptions.saved()
         if not self._running:
             self._io.close()
 
@@ -106,7 +113,7 @@ class Steering:
                 self._io.wait_for_copy()
                 self._updating = True
             case "on_step_end":
-                self._updating = False
+                self._updating, self._stepped = False, True
                 # At another batch size, left-over batches may make up a step. The epoch then ends as any other.
                 self._after_redo = None
                 self._tracker.show_place()
@@ -126,14 +133,20 @@ class Steering:
         if not self._closing:
             # The host comes here without on_step_end for the steps of --skip_data_intervals.
             self._tracker.show_place()
+        is_due = True
         if self._closing and self._after_redo:
             self._after_redo()
             self._after_redo = None
-        else:
-            original(loss, model, self._next_epoch - 1, *args, **kwargs)
+            is_due = self._ask_for_owed()
+        if is_due:
+            with self._interruptions.around_evaluation(model) if self._interruptions else contextlib.nullcontext():
+                original(loss, model, self._next_epoch - 1, *args, **kwargs)
             self._saves.after_step()
-        closed, self._closing = self._closing, False
-        if closed and self._running and self._is_last_epoch():
+        last = self._closing and self._running and self._is_last_epoch()
+        if self._interruptions and self._running and is_due and (self._stepped or self._closing):
+            self._interruptions.after_step(model, last=last)
+        self._stepped = self._closing = False
+        if last:
             self._finish()
 
     def _is_last_epoch(self) -> bool:
@@ -185,6 +198,8 @@ class Steering:
         rng.restore(resumed.generators)
         if saved.mark and not finished and (inside or not saved.epoch_over):
             self._go_back_to_mark(resumed, saved.mark)
+        elif self._ask_for_owed():
+            inside = self._evaluate_again(saved, finished) and inside
 
         if inside:
             self._muted.add("on_epoch_begin")
@@ -222,10 +237,29 @@ class Steering:
         self._fire("on_epoch_begin")
         trainer.state.epoch = reached
 
+    def _ask_for_owed(self) -> bool:
+        """Whether the save that was resumed broke off an evaluation."""
+        if owed := self._resumed and self._resumed.progress.owed:
+            control = self._trainer.control
+            control.should_log, control.should_evaluate, control.should_save = False, True, owed.save
+        return bool(owed)
+
+    def _evaluate_again(self, saved: Progress, finished: bool) -> bool:
+        """Returns whether the epoch may go on after it."""
+        control = self._trainer.control
+        control.should_epoch_stop, self._closing = saved.epoch_over, saved.epoch_ended
+        if finished:
+            self._tracker.keep_mark(saved)
+        self._call_log_save_evaluate()
+        return not (self._trainer.control.should_training_stop or self._trainer.control.should_epoch_stop)
+
     def _close_epoch(self) -> None:
         """What the host does after an epoch's last batch. It cannot be given an epoch without one."""
-        trainer, loop = self._trainer, self._loop
         self._fire("on_epoch_end")
+        self._call_log_save_evaluate()
+
+    def _call_log_save_evaluate(self) -> None:
+        trainer, loop = self._trainer, self._loop
         trainer._maybe_log_save_evaluate(self._tracker.loss, loop.model, 0, loop.ignore_keys_for_eval, inputs=None)
 
     def _go_back_to_mark(self, resumed: Resumed, mark: Mark) -> None:

@@ -13,7 +13,7 @@ from paddle_resume.state import ranks, rng
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.tensors import SMALL
 from paddle_resume.trainer import host
-from paddle_resume.trainer.progress import Mark, Progress, Queue
+from paddle_resume.trainer.progress import Mark, Owed, Progress, Queue
 
 # The host sets these anew for each run and rank.
 NOT_SAVED = (
@@ -43,6 +43,7 @@ class Tracker:
         self.loss = paddle.to_tensor(0.0)  # the host's running sum
         self.epoch_at_begin = saved.epoch_at_begin if saved else 0.0
         self.epoch_ended = saved.epoch_ended if saved else False
+        self.owed: Owed | None = None
 
     @property
     def _inside_step(self) -> bool:
@@ -131,6 +132,7 @@ class Tracker:
             rate=float(trainer.lr_scheduler()) if callable(trainer.lr_scheduler) else None,
             stretch=self._saved.stretch if self._saved else None,
             queue=self._mark_queue if mark else self._queue(),
+            owed=self.owed,
         )
 
     def restore_sums(self, saved: Progress) -> None:
@@ -153,6 +155,22 @@ class Tracker:
             self.restore_sums(saved)
 
         return return_to_save
+
+    def way_back(self) -> Callable[[], None]:
+        """Returns a function that undoes what forward passes from now on will have done."""
+        generators, values = rng.snapshot(), self._running_values(large_too=False)
+
+        def go_back() -> None:
+            self._set_running_values(values)
+            rng.restore(generators())
+
+        return go_back
+
+    def keep_mark(self, saved: Progress) -> None:
+        """For a second save of the resumed step, before any batch."""
+        if mark := saved.mark:
+            self._mark, self._mark_generators, self._mark_queue = mark, lambda: mark.generators, saved.queue
+            self._handed_out_at = saved.step
 
     def _running_values(self, *, large_too: bool) -> dict[str, paddle.Tensor]:
         tensors = self._model.running_values() if self._has_running_values else {}
