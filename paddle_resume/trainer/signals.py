@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import multiprocessing
 import os
 import signal
 import threading
@@ -72,13 +73,16 @@ def _workers_shielded() -> Iterator[None]:
     start = kind._init_workers
 
     def start_shielded(iterator: Any) -> None:
+        ending = multiprocessing.RawValue("b", False)
         # Workers inherit the mask, which holds whatever handlers Paddle gives them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
         try:
-            with host.wrapped(dataloader_iter, "_worker_loop", functools.partial(_work, os.getpid())):
+            with host.wrapped(dataloader_iter, "_worker_loop", functools.partial(_work, os.getpid(), ending)):
                 start(iterator)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for worker in iterator._workers:
+            worker.terminate = functools.partial(_end, ending, worker.terminate)
 
     kind._init_workers = start_shielded
     try:
@@ -87,16 +91,21 @@ def _workers_shielded() -> Iterator[None]:
         kind._init_workers = start
 
 
-def _work(rank_process: int, loop: Callable[..., None], *args: Any) -> None:
-    threading.Thread(target=_pass_on, args=(rank_process,), daemon=True).start()
+def _end(ending: Any, terminate: Callable[[], None]) -> None:
+    """As it exits, a rank ends its workers with a SIGTERM of its own, and waits for them."""
+    ending.value = True
+    terminate()
+
+
+def _work(rank_process: int, ending: Any, loop: Callable[..., None], *args: Any) -> None:
+    threading.Thread(target=_pass_on, args=(rank_process, ending), daemon=True).start()
     loop(*args)
 
 
-def _pass_on(rank_process: int) -> None:
+def _pass_on(rank_process: int, ending: Any) -> None:
     while True:
-        received = signal.sigwaitinfo(CAUGHT)
-        # A rank ends its workers with SIGTERM, and waits for them.
-        if os.getppid() != rank_process or (received.si_pid, received.si_signo) == (rank_process, signal.SIGTERM):
+        number = signal.sigwait(CAUGHT)
+        if ending.value or os.getppid() != rank_process:
             os._exit(0)
         with contextlib.suppress(ProcessLookupError):
-            os.kill(rank_process, received.si_signo)
+            os.kill(rank_process, number)

@@ -43,7 +43,7 @@ def during_an_evaluation(out):
 
 
 def through_a_worker(out):
-    """The signal comes from outside, as a launcher's does, and reaches nothing but one rank's loader."""
+    """The signal reaches nothing but a worker of one rank's loader."""
     trainers = []
 
     class Known(Trainer):
@@ -55,7 +55,7 @@ def through_a_worker(out):
         workers = multiprocessing.active_children()
         assert workers
         if dist.get_rank() == 1:
-            assert os.system(f"kill -TERM {workers[0].pid}") == 0
+            os.kill(workers[0].pid, signal.SIGTERM)
             while not trainers[0]._signals.pending and workers[0].is_alive():
                 time.sleep(0.01)
 
