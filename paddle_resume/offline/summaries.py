@@ -15,6 +15,7 @@ from paddle_resume.plan.layout import Layout
 from paddle_resume.stock import description, folders
 from paddle_resume.store import catalog, names
 from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.store.manifest import read as read_manifest
 
 T = TypeVar("T")
 
@@ -94,14 +95,13 @@ def summarise(path: Path) -> Summary:
 def _add_ours(summary: Summary) -> None:
     summary.format = OURS
     try:
-        checkpoint = Checkpoint(summary.path)
-        manifest = checkpoint.manifest
+        manifest = read_manifest(summary.path / names.MANIFEST, pieces=False)
         summary.global_step, summary.saved_at = manifest.global_step, manifest.saved_at
         summary.layout = layout_of(manifest.layout)
         summary.consumed_samples = lookup(manifest.metadata, int, "consumed_samples")
         summary.best = lookup(manifest.metadata, dict, "best")
         summary.arguments = lookup(manifest.metadata, dict, "arguments") or {}
-        checkpoint.check_sizes()
+        Checkpoint(summary.path, manifest).check_sizes()
     except CheckpointError as fault:
         set_fault(summary, fault)
 

@@ -120,11 +120,10 @@ def _scan_ours(run: Path) -> list[Entry]:
 def examine(path: Path, step: int) -> Entry:
     entry = Entry(path, step)
     try:
-        checkpoint = Checkpoint(path)
-        content = checkpoint.manifest
+        content = manifest.read(path / names.MANIFEST, pieces=False)
         renamed = path.name != names.checkpoint_name(content.global_step)
         entry = Entry(path, step, content.sequence, renamed, after_stock=content.after_stock)
-        checkpoint.check_sizes()
+        Checkpoint(path, content).check_sizes()
     except CheckpointError as fault:
         return replace(entry, fault=fault)
     return entry

@@ -53,6 +53,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     after_stock: tuple[str, ...] = ()  # fingerprints of the stock checkpoints that the run's folder held at the save
 
 
+class _Head(Manifest, frozen=True, kw_only=True):
+    pieces: msgspec.Raw  # type: ignore[assignment]
+
+
 class _Version(Struct):
     format_version: int
 
@@ -79,19 +83,20 @@ def looks_like_one(path: Path) -> bool:
     return False
 
 
-def read(path: Path) -> Manifest:
+def read(path: Path, *, pieces: bool = True) -> Manifest:
+    """Parsing the pieces of a large job takes seconds, so whoever needs none should leave them out."""
     try:
         # Opening a pipe would block.
         if not path.is_file():
             raise DamagedCheckpointError(f"{path} is missing.")
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise DamagedCheckpointError(f"{path} is over the limit of {MAX_MANIFEST_BYTES} bytes.")
-        return decode(path.read_bytes(), path)
+        return decode(path.read_bytes(), path, pieces=pieces)
     except OSError as error:
         raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def decode(data: bytes, path: Path) -> Manifest:
+def decode(data: bytes, path: Path, *, pieces: bool = True) -> Manifest:
     # Editors and version control add these without changing the content.
     data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").rstrip()
     head = _CHECKSUM_LINE.match(data)
@@ -104,7 +109,10 @@ def decode(data: bytes, path: Path) -> Manifest:
                 f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
                 "Upgrade paddle_resume."
             )
-        manifest = msgspec.json.decode(data, type=Manifest)
+        if pieces:
+            manifest = msgspec.json.decode(data, type=Manifest)
+        else:
+            manifest = msgspec.structs.replace(msgspec.json.decode(data, type=_Head), pieces=())
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedCheckpointError(f"{path} is not valid: {error}.") from error
     if fault := _fault(manifest):

@@ -70,7 +70,7 @@ def _step_and_best(path: Path) -> tuple[int | None, object]:
     if catalog.is_stock(path):
         stock = description.describe(path)
         return stock.global_step, stock.best
-    found = manifest.read(path / names.MANIFEST)
+    found = manifest.read(path / names.MANIFEST, pieces=False)
     return found.global_step, found.metadata.get("best")
 
 

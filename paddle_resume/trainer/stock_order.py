@@ -35,19 +35,11 @@ def _first(args: Any, located: Located) -> Inherited | None:
         # The load comes next, and reports what is wrong.
         with contextlib.suppress(CheckpointError, OSError, ValueError, RecursionError):
             if path not in located.stock:
-                return _in_manifest(path / names.MANIFEST)
+                metadata = manifest.read(path / names.MANIFEST, pieces=False).metadata
+                return msgspec.convert(metadata, _Metadata).stock_order
             if (found := description.describe(path)).fault is None:
                 return of_stock(args, found)
     return None
-
-
-def _in_manifest(path: Path) -> Inherited | None:
-    if not path.is_file() or path.stat().st_size > manifest.MAX_MANIFEST_BYTES:
-        raise ValueError(path)
-    # Nearly all manifests have none, and those of large runs are slow to check.
-    if KEY.encode() not in path.read_bytes():
-        return None
-    return msgspec.convert(manifest.read(path).metadata, _Metadata).stock_order
 
 
 def recorded(order: Inherited | None) -> dict[str, Any]:
