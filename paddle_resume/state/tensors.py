@@ -95,8 +95,11 @@ def writable_bytes(tensor: paddle.Tensor) -> Bytes | None:
 
 def host_bytes(tensor: paddle.Tensor) -> Bytes:
     """The tensor's bytes. For a tensor on the CPU this may be a view, which changes with it."""
-    shared = writable_bytes(tensor)
-    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8) if shared is None else shared
+    if not tensor.size:
+        return np.empty(0, np.uint8)
+    # Tensor.numpy() would copy all of a fused buffer for each tensor that lies in it.
+    data = memory_of(tensor.detach().contiguous().cpu())
+    return data if tensor.size > SMALL else data.copy()
 
 
 def zeros_for(piece: Piece) -> NDArray[Any]:
