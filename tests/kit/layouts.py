@@ -175,3 +175,16 @@ def assert_travels(folder, first, *others, check=assert_moved, **options):
     for index, layout in enumerate(others):
         check(trained(layout, folder / f"moved-{index}", folder / "unbroken", **options), unbroken)
     return unbroken
+
+
+def last_checkpoint_as_source(run, folder):
+    """Makes `folder` a source for `train` that stands for the end of `run`."""
+    (folder / f"checkpoint-{SAVED_AT}").symlink_to(run / "checkpoint-4")
+    return folder
+
+
+def assert_moves_after_one_resume(folder, unbroken, saved_on, target, **options):
+    """As the refusal advises: resume on the old layout, now with the declaration, and move what that saves."""
+    trained(saved_on, folder / "declared", folder / "unbroken", **options)
+    moved = trained(target, folder / "out", last_checkpoint_as_source(folder / "declared", folder), **options)
+    runs.assert_same_tensors(whole(moved, "start"), whole(unbroken, 4))

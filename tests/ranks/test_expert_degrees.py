@@ -4,8 +4,17 @@ from functools import partial
 
 import pytest
 
-from tests.kit import data, llms, runs
-from tests.kit.layouts import LAYOUTS, Layout, assert_travels, refusal, sharded, trained, whole
+from tests.kit import data, llms
+from tests.kit.layouts import (
+    LAYOUTS,
+    Layout,
+    assert_moves_after_one_resume,
+    assert_travels,
+    refusal,
+    sharded,
+    trained,
+    whole,
+)
 from tests.kit.parallel_models import Mixture
 
 ONE = LAYOUTS["one process"]
@@ -40,8 +49,4 @@ def test_experts_that_were_saved_undeclared_move_after_one_resume_at_their_degre
         assert error.startswith("IncompatibleCheckpointError")
         assert "@expert" in error
         assert "declare_experts" in error
-
-    trained(TWO, tmp_path / "declared", tmp_path / "unbroken", model=model, **POINTS)
-    (tmp_path / "checkpoint-2").symlink_to(tmp_path / "declared/checkpoint-4")
-    moved = trained(THREE, tmp_path / "out", tmp_path, model=model, **POINTS)
-    runs.assert_same_tensors(whole(moved, "start"), whole(unbroken, 4))
+    assert_moves_after_one_resume(tmp_path, unbroken, TWO, THREE, model=model, **POINTS)

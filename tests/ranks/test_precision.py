@@ -10,7 +10,7 @@ import pytest
 
 from paddle_resume import Trainer
 from tests.kit import data, runs
-from tests.kit.layouts import LAYOUTS, Layout, assert_travels, sharded, trained, whole
+from tests.kit.layouts import LAYOUTS, Layout, assert_travels, last_checkpoint_as_source, sharded, trained, whole
 from tests.kit.parallel_models import Gated
 
 ONE = LAYOUTS["one process"]
@@ -93,6 +93,6 @@ def test_between_float32_and_bf16_no_precision_is_lost(tmp_path, layout):
     precise = {f"{name}/master": tensor for name, tensor in weights.items()}
     runs.assert_same_tensors(whole(half, "start"), rounded | precise | moments)
 
-    (tmp_path / "checkpoint-2").symlink_to(tmp_path / "half/checkpoint-4")
-    back, saved = whole(trained(ONE, tmp_path / "back", tmp_path, **GATED), "start"), whole(half, 4)
+    source = last_checkpoint_as_source(tmp_path / "half", tmp_path)
+    back, saved = whole(trained(ONE, tmp_path / "back", source, **GATED), "start"), whole(half, 4)
     runs.assert_same_tensors(back, {name: saved[name] for name in moments} | masters(saved))

@@ -10,6 +10,7 @@ from tests.kit.layouts import (
     LAYOUTS,
     Layout,
     assert_moved,
+    assert_moves_after_one_resume,
     assert_travels,
     refusal,
     trained,
@@ -80,12 +81,7 @@ def test_a_split_that_nothing_describes_is_refused_until_the_script_declares_it(
         assert error.startswith("IncompatibleCheckpointError")
         assert "gate_up.weight@tp1of2" in error
         assert "declare_split" in error
-
-    # As the error advises: resume once at the old degree, now with the declaration.
-    trained(TENSOR_2, tmp_path / "declared", tmp_path / "unbroken", model=Gated, **POINTS)
-    (tmp_path / "checkpoint-2").symlink_to(tmp_path / "declared/checkpoint-4")
-    moved = trained(TENSOR_4, tmp_path / "out", tmp_path, model=Gated, **POINTS)
-    runs.assert_same_tensors(whole(moved, "start"), whole(unbroken, 4))
+    assert_moves_after_one_resume(tmp_path, unbroken, TENSOR_2, TENSOR_4, model=Gated, **POINTS)
 
 
 def test_a_declared_split_moves(tmp_path):
