@@ -16,7 +16,7 @@ def on_weights(checkpoint: Checkpoint) -> list[str]:
     pieces = checkpoint.pieces("model")
     if drifted := dict.fromkeys(piece.name for piece in pieces if piece.rank is not None):
         notes.append(f"The ranks held different values of {listed(drifted)}. The export has the lowest rank's.")
-    copies = {piece.key: piece.whole() for piece in pieces if contents.is_tied_copy(piece.key) and piece.rank is None}
+    copies = {piece.key: piece.whole() for piece in pieces if piece.key.is_tied_copy and piece.rank is None}
     if apart := [key.name for key, copy in copies.items() if _is_apart(checkpoint, copy)]:
         notes.append(
             f"The pipeline's stages held different values of the tied {listed(apart)}. The export has the first's."

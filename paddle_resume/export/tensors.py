@@ -39,7 +39,7 @@ def refuse_parts(keys: Iterable[Key], path: Path) -> None:
             key for key in keys if key.expert is not None
         ),
         f"Their tensor-parallel split is not known. Call paddle_resume.declare_split, {again}.": (
-            key for key in keys if key.part.startswith("tp")
+            key for key in keys if key.has_unknown_split
         ),
         "This optimizer state sums up one shard. Export only the weights.": (key for key in keys if key.part),
     }

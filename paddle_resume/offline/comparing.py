@@ -92,7 +92,7 @@ def _copies(a: Checkpoint, b: Checkpoint) -> Iterator[tuple[str, Piece, Piece]]:
     """What ranks and pipeline stages kept of their own. It has a counterpart only on the same layout."""
     held = [{*each.pieces("model"), *each.pieces("optimizer")} for each in (a, b)]
     for piece in held[0] | held[1]:
-        if piece.rank is not None or contents.is_tied_copy(piece.key):
+        if piece.rank is not None or piece.key.is_tied_copy:
             first, second = (piece if piece in pieces else replace(piece, rank=None) for pieces in held)
             if first in held[0] and second in held[1]:
                 yield str(piece.key), first, second

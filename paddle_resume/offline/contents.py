@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from paddle_resume.plan.pieces import TIED, Key, Piece
+from paddle_resume.plan.pieces import Key, Piece
 from paddle_resume.store import values
 from paddle_resume.store.checkpoint import Checkpoint
 
@@ -41,14 +41,10 @@ def natural(name: object) -> list[str]:
     return [word.zfill(20) if index % 2 else word for index, word in enumerate(re.split("([0-9]+)", str(name)))]
 
 
-def is_tied_copy(key: Key) -> bool:
-    return key.part.partition(",")[0] == TIED
-
-
 def whole_tensors(checkpoint: Checkpoint) -> dict[Key, Piece]:
     """Weights and then optimizer state, by name. Copies that ranks or pipeline stages keep are left out."""
     pieces = checkpoint.pieces("model") + checkpoint.pieces("optimizer")
-    found = {piece.key: piece for piece in pieces if piece.rank is None and not is_tied_copy(piece.key)}
+    found = {piece.key: piece for piece in pieces if piece.rank is None and not piece.key.is_tied_copy}
     return {key: found[key].whole() for key in sorted(found, key=lambda key: (key.section, natural(key)))}
 
 

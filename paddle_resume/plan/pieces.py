@@ -45,6 +45,18 @@ class Key(NamedTuple):
     rank: int | None = None
     part: str = ""
 
+    @property
+    def is_tied_copy(self) -> bool:
+        return TIED in self.part.split(",")
+
+    @property
+    def has_unknown_split(self) -> bool:
+        return any(label.startswith("tp") for label in self.part.split(","))
+
+    @property
+    def sums_up_shard(self) -> bool:
+        return "[" in self.part
+
     def __str__(self) -> str:
         marks = {"/": self.slot or None, "@expert": self.expert, "@": self.part or None, "@rank": self.rank}
         return self.name + "".join(f"{mark}{value}" for mark, value in marks.items() if value is not None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
-from paddle_resume.plan.pieces import Box, Key, Piece, Section, Shape
+from paddle_resume.plan.pieces import Box, Key, Piece, Section, Shape, joined_shape
 
 Span = tuple[int, int]
 
@@ -83,3 +83,12 @@ class Place:
                 return place
             place = place.fallback
         return self
+
+    def as_cut_in(self, saved: Sequence[Piece], rank: int, degree: int) -> "Place":
+        """At the degree that saved it, a rank goes on with what it had, even if a declaration was corrected since."""
+        cuts = sorted({piece.boxes: piece for piece in saved if piece.boxes}.values(), key=lambda p: p.boxes[0].offset)
+        if len(cuts) != degree or any(piece.boxes == self.boxes for piece in cuts):
+            return self
+        own = cuts[rank]
+        fits = own.local_shape == joined_shape(self.boxes, self.axis)
+        return replace(self, shape=own.shape, boxes=own.boxes, axis=own.axis) if fits else self

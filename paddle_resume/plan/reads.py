@@ -39,12 +39,12 @@ class Misfit:
                 "experts that are numbered per rank load only at the expert-parallel degree that saved them; to move "
                 "them, call paddle_resume.declare_experts, and resume and save once at that degree"
             )
-        if any(key.part.startswith("tp") for key in keys):
+        if any(key.has_unknown_split for key in keys):
             lines.append(
-                "a weight whose tensor-parallel split is not known loads only at the degree that saved it; to move "
-                "it, call paddle_resume.declare_split, and resume and save once at that degree"
+                "a weight whose tensor-parallel split is not known loads only at the degree that saved it; call "
+                "paddle_resume.declare_split, and if the checkpoint has such parts, resume and save once at that degree"
             )
-        if any("[" in key.part for key in keys):
+        if any(key.sums_up_shard for key in keys):
             lines.append("optimizer state that sums up a shard loads only into the same shard")
         return lines
 
@@ -106,7 +106,7 @@ class SavedTensors:
             for key in self.tensors
             if key.section == section
             and key not in wanted
-            and not key.part.startswith(TIED)
+            and not key.is_tied_copy
             and not (is_master(key) and _owner(key) in precise)
         ]
         return Misfit(missing, surplus, changed)

@@ -109,7 +109,10 @@ def _repeated(groups: Iterable[Sequence[Piece]]) -> set[Piece]:
 def _check_coverage(groups: Collection[Sequence[Piece]], rank: int, world_size: int) -> None:
     names = set(sorted({piece.name for pieces in groups for piece in pieces})[rank::world_size])
     if fault := first_coverage_fault({piece: None for pieces in groups for piece in pieces if piece.name in names}):
-        raise SaveError(f"Cannot save: {fault}. Every rank must build the same model and optimizer.")
+        raise SaveError(
+            f"Cannot save: {fault}. Every rank must build the same model and optimizer, and pass them as Fleet "
+            "wrapped them."
+        )
 
 
 def first_coverage_fault(pieces: Iterable[Piece]) -> str | None:

@@ -26,6 +26,7 @@ from paddle_resume.store.arrays import converted
 from paddle_resume.store.checkpoint import Checkpoint
 
 _OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
+_FUSION_ADVICE = "If these parameters have never had a gradient, resume without tensor fusion. "
 _LENIENT_ADVICE = "To go on without the tensors that do not match, pass --ignore_unmatched_tensors true (strict=False)."
 
 
@@ -68,7 +69,10 @@ class Fitting:
         self._ambiguous: set[str] = set()
 
     def _place_of(self, name: str, tensor: paddle.Tensor) -> Place:
-        return self._state.places.of(name, tensor).as_saved(self._checkpoint.holds)
+        place, seat = self._state.places.of(name, tensor).as_saved(self._checkpoint.holds), topology.tensor_seat()
+        if place.boxes and self._checkpoint.manifest.layout.tensor_parallel == seat.degree > 1:
+            return place.as_cut_in(self._checkpoint.pieces_of(Key("model", place.name, part=place.part)), *seat)
+        return place
 
     def _identified(self, piece: Piece) -> Piece:
         return listings.identified(piece, self._ambiguous)
@@ -119,7 +123,8 @@ class Fitting:
             had = {key.name for key in saved.tensors if key.section == "optimizer" and not is_master(key)}
             both = had & {piece.name for piece in needed}
             whole_parameters = not any(key.name in both for key in misfit.missing + misfit.surplus)
-            judge(misfit, path, "optimizer", _OPTIMIZER_ADVICE, strict=self._strict, forgivable=whole_parameters)
+            advice = _FUSION_ADVICE * (self._state.sharding.fuses_state and bool(misfit.missing)) + _OPTIMIZER_ADVICE
+            judge(misfit, path, "optimizer", advice, strict=self._strict, forgivable=whole_parameters)
             with ranks.together():
                 self._check_shared_counters(lives)
         return lives

@@ -39,7 +39,7 @@ def declare_experts(experts: Iterable[paddle.nn.Layer] | paddle.Tensor, first: i
     if isinstance(experts, paddle.Tensor):
         setattr(experts, _STACK, Stack(int(first), int(total)))
     for number, layer in enumerate(layers, int(first)):
-        setattr(layer, _EXPERT, number)
+        setattr(layer, _EXPERT, Stack(number, int(total)))
 
 
 def declare_split(parameter: paddle.Tensor, axis: int, blocks: Sequence[int] = (1,)) -> None:
@@ -62,9 +62,10 @@ def declare_split(parameter: paddle.Tensor, axis: int, blocks: Sequence[int] = (
     setattr(parameter, _SPLIT, Split(int(axis) % parameter.ndim, tuple(map(int, sizes))))
 
 
-def expert_number(layer: paddle.nn.Layer) -> int | None:
-    number: int | None = vars(layer).get(_EXPERT)
-    return number
+def expert_of(layer: paddle.nn.Layer) -> Stack | None:
+    """A layer is a stack of one."""
+    expert: Stack | None = vars(layer).get(_EXPERT)
+    return expert
 
 
 def stack_of(tensor: paddle.Tensor) -> Stack | None:

@@ -39,6 +39,7 @@ class Sharding:
 
     stage = 0
     degree = 1
+    fuses_state = False
     keeps_gradients = False  # in buffers of its own, which must not be replaced
 
     def __init__(self, wrapper: Any) -> None:
@@ -64,6 +65,20 @@ class Sharding:
         """Have the holders ready, and no copy of a weight that a load would leave stale."""
 
 
+class NoOptimizer(Sharding):
+    def __init__(self, model: Any) -> None:
+        super().__init__(None)
+        self._model = model
+
+    def settle(self) -> None:
+        hooks = (hook for layer in self._model.sublayers() for hook in layer._forward_pre_hooks.values())
+        if any(getattr(hook, "__qualname__", "").startswith("DygraphShardingOptimizerV2.") for hook in hooks):
+            raise UnsupportedError(
+                "With enable_stage1_allgather_overlap, only the optimizer can bring the weights up to date. "
+                "Pass it to ShardingIO, and use weights_only=True to leave its state out."
+            )
+
+
 class Stage1(Sharding):
     """Each parameter's state is whole on one rank. With tensor fusion, it lies in a flat buffer there."""
 
@@ -72,6 +87,7 @@ class Stage1(Sharding):
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper)
         self.degree = wrapper._sharding_world_size
+        self.fuses_state = bool(wrapper.tensor_fusion and wrapper.fuse_optimizer)
         self.keeps_gradients = bool(wrapper.tensor_fusion or wrapper.comm_overlap)
 
     def parameters(self) -> list[paddle.Tensor]:
@@ -80,7 +96,7 @@ class Stage1(Sharding):
     def holders(self, core: Any) -> list[Holder]:
         wrapper = self._wrapper
         owned = wrapper._rank2params[wrapper._sharding_rank]
-        if not (wrapper.tensor_fusion and wrapper.fuse_optimizer):
+        if not self.fuses_state:
             return [_itself(parameter) for parameter in owned]
         return [self._fused(buffer, owned) for buffer in wrapper._rank2fused[wrapper._sharding_rank]]
 
@@ -141,7 +157,7 @@ class SplitParam(Sharding):
         if not any(hasattr(parameter, "comm_buffer_ref") for parameter in self.parameters()):
             if not hasattr(self._model, "register_sharding_comm_overlap_hook"):
                 raise unsupported(
-                    "split_param with enable_sharding_comm_overlap on an adapter, or on a model that is not wrapped",
+                    "split_param with enable_sharding_comm_overlap on a model that is not wrapped",
                     "Pass the model as Fleet wrapped it, or leave that option out.",
                 )
             self._model.register_sharding_comm_overlap_hook(self._optimizer)
@@ -244,4 +260,4 @@ def find(model: Any, optimizer: Any) -> Sharding:
         return SplitParam(layers["DygraphShardingOptimizerV2"], model, optimizer)
     if "DygraphShardingOptimizer" in layers:
         return Stage1(layers["DygraphShardingOptimizer"])
-    return Sharding(optimizer)
+    return NoOptimizer(model) if optimizer is None else Sharding(optimizer)

@@ -138,6 +138,9 @@ def assign(live: Live, data: Bytes) -> None:
         elif on_host(live.tensor):
             # set_value would move what Paddle keeps on the CPU, such as Adam's beta powers, to the card.
             live.tensor.get_tensor().set(array, paddle.CPUPlace())
+        elif live.tensor.place.is_cuda_pinned_place():
+            # Likewise for offloaded state. Of a slice, only the view would move, and the state stay as it was.
+            live.tensor.get_tensor().set(array, paddle.CUDAPinnedPlace())
         else:
             live.tensor.set_value(array)
 

@@ -68,6 +68,9 @@ class Checkpoint:
     def pieces(self, section: Section) -> list[Piece]:
         return [stored.piece for stored in self.manifest.pieces if stored.piece.section == section]
 
+    def pieces_of(self, key: Key) -> list[Piece]:
+        return [stored.piece for stored in self._stored.get(key, ())]
+
     def holds(self, key: Key) -> bool:
         return key in self._stored
 

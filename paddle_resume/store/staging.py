@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from paddle_resume.plan.pieces import TIED, Section
+from paddle_resume.plan.pieces import Section
 from paddle_resume.store import names
 from paddle_resume.store.commit import fsync, write_durably
 from paddle_resume.store.manifest import File, Manifest, Stored
@@ -64,7 +64,7 @@ def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: st
     """Complete the manifest, and get the side files onto the disk."""
     files = {name: file for receipt in receipts for name, file in receipt.files.items()}
     pieces = tuple(stored for receipt in receipts for stored in receipt.pieces)
-    common = (stored for stored in pieces if stored.piece.rank is None and stored.piece.part != TIED)
+    common = (stored for stored in pieces if stored.piece.rank is None and not stored.piece.key.is_tied_copy)
     weights = [stored for stored in common if stored.piece.section == "model"]
     # Without an index, from_pretrained fails. With one, it would quietly load a part of the model.
     if index_name and all(stored.piece.is_whole and str(stored.piece.key) == stored.piece.name for stored in weights):

@@ -114,6 +114,12 @@ def set_queued(trainer: Any, batches: list[Any]) -> None:
     trainer._pp_data_buffer = batches
 
 
+def before_load(trainer: Any, loop: Loop) -> None:
+    """ShardingIO sees an adapter and not the pipeline around its base, which makes the buffers of split_param."""
+    if hasattr(loop.model, "register_sharding_comm_overlap_hook"):
+        loop.model.register_sharding_comm_overlap_hook(trainer.optimizer)
+
+
 def after_load(trainer: Any) -> None:
     if trainer.args.offload_optim:
         trainer._offload_optimizer()

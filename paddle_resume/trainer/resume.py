@@ -85,6 +85,8 @@ def _warn_fresh(args: Any, output_dir: Path, declined: bool) -> None:
 def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
     """Restore what need not wait for the loop. None if training starts at step 0."""
     args, strict = trainer.args, arguments.is_strict(trainer.args)
+    if located.paths:
+        host.before_load(trainer, loop)
     if args.ignore_load_lr_and_optim:
         if weights := io.load(located, weights_only=True, strict=strict):
             logger.info(f"Loaded only the weights of {weights.path}. Training starts at step 0.")

@@ -28,7 +28,7 @@ def _loss(output, labels):
 class Gated(nn.Layer):
     """Under tensor parallel, it splits a fused weight by hand."""
 
-    def __init__(self, declared=True, width=48, dtype="float32"):
+    def __init__(self, declared=True, width=48, dtype="float32", blocks=2):
         super().__init__()
         self.group = groups() and groups().get_model_parallel_group()
         degree = self.group.nranks if self.group else 1
@@ -36,11 +36,11 @@ class Gated(nn.Layer):
         self.down = Cast(width // degree, 7, bias_attr=False)
         self.last = Cast(7, 1)
         self.to(dtype=dtype)  # on the CPU, paddle.amp.decorate leaves a model as it is
-        for weight, axis, blocks in [(self.gate_up.weight, 1, 2), (self.down.weight, 0, 1)] * (degree > 1):
+        for weight, axis, count in [(self.gate_up.weight, 1, 2), (self.down.weight, 0, 1)] * (degree > 1):
             weight.set_value((weight.astype("float32") * (1 + 0.1 * self.group.rank)).astype(dtype))
-            weight.is_distributed, weight.true_split = True, (axis, blocks)
+            weight.is_distributed, weight.true_split = True, (axis, count)
             if declared:
-                declare_split(weight, axis, (1,) * blocks)
+                declare_split(weight, axis, (1,) * min(count, blocks))
 
     def forward(self, x, labels):
         with paddle.amp.auto_cast(False):

@@ -2,9 +2,12 @@
 
 from functools import partial
 
+import paddle.distributed as dist
 import pytest
 
+from paddle_resume import ShardingIO, declare_experts
 from tests.kit import data, llms
+from tests.kit.forks import attempt, on_ranks
 from tests.kit.layouts import (
     LAYOUTS,
     Layout,
@@ -50,3 +53,20 @@ def test_experts_that_were_saved_undeclared_move_after_one_resume_at_their_degre
         assert "@expert" in error
         assert "declare_experts" in error
     assert_moves_after_one_resume(tmp_path, unbroken, TWO, THREE, model=model, **POINTS)
+
+
+def declare_wrongly():
+    dist.init_parallel_env()
+    errors = []
+    for stacked, first, total in [(False, 0, 12), (True, 0, 6), (False, dist.get_rank(), 12)]:
+        model = Mixture(stacked, declared=False)
+        declare_experts(model.stack if stacked else model.experts, first, total)
+        errors.append(attempt(partial(ShardingIO, model)))
+    return errors
+
+
+def test_a_declaration_that_would_lose_experts_is_refused():
+    for in_a_list, in_a_stack, by_rank in on_ranks(2, declare_wrongly):
+        assert "every rank claims the same experts of experts.N.weight" in in_a_list
+        assert "every rank claims the same experts of stack" in in_a_stack
+        assert "no rank claims expert 7, 8, 9, 10 and 11 of experts.N.weight" in by_rank

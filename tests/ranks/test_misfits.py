@@ -6,7 +6,7 @@ import paddle
 import pytest
 from paddlenlp.utils.optimizer import AdamWMini
 
-from paddle_resume import ShardingIO
+from paddle_resume import CheckpointError, ShardingIO, declare_experts, declare_split
 from tests.kit import data, llms, runs, wholes
 from tests.kit.forks import attempt, on_ranks
 from tests.kit.layouts import LAYOUTS, assert_travels, refusal, train, trained, whole
@@ -98,3 +98,28 @@ def test_tensor_fusion_cannot_take_parameters_of_different_ages(tmp_path):
     )
     assert "_pow_acc differ" in error
     assert "Resume without tensor fusion" in error
+
+
+def save_without_the_optimizer(layout, out):
+    trainer = train(out, layout, model=Gated, max_steps=1, **POINTS).trainer
+    return attempt(lambda: ShardingIO(trainer.model).save(out, 9))
+
+
+def test_weights_that_only_the_optimizer_can_gather_are_not_saved_without_it(tmp_path):
+    for error in on_ranks(2, save_without_the_optimizer, LAYOUTS["split_param, overlap"], tmp_path):
+        assert error.startswith("UnsupportedError: With enable_stage1_allgather_overlap")
+
+
+@pytest.mark.parametrize(
+    ("declare", "arguments", "message"),
+    [
+        (declare_split, (2,), "has no axis 2"),
+        (declare_split, (1, (1, 1, 1)), "cannot be cut into blocks"),
+        (declare_split, (1, 2), "positive whole numbers"),
+        (declare_experts, (1, 4), "4 experts from number 1 on do not lie within 4"),
+        (declare_experts, ("0", 4), "from number '0'"),
+    ],
+)
+def test_a_declaration_that_cannot_be_true_is_named(declare, arguments, message):
+    with pytest.raises(CheckpointError, match=message):
+        declare(paddle.zeros([4, 8]), *arguments)

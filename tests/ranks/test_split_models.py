@@ -57,6 +57,17 @@ def test_lora_changes_its_tensor_parallel_degree(tmp_path, base):
     assert not [warning for warning in unbroken[0].warnings if "base model" in warning]
 
 
+class OnlyTrainable(Trainer):
+    def create_optimizer(self, lr_scheduler=None):
+        self.optimizer_grouped_parameters = [each for each in self.model.parameters() if not each.stop_gradient]
+        return super().create_optimizer(lr_scheduler)
+
+
+def test_lora_in_a_pipeline_that_makes_the_sharding_buffers(tmp_path, base):
+    layout = LAYOUTS["pipeline x split_param, overlap"]
+    assert_travels(tmp_path, layout, model=partial(llms.lora, base[0]), trainer=OnlyTrainable)
+
+
 @pytest.mark.parametrize("name", ["tensor x pipeline", "stage 3"])
 def test_whole_weights_from_another_tool_load_into_a_split_model(tmp_path, base, name):
     (tmp_path / "checkpoint-2").symlink_to(base[0])
@@ -82,6 +93,11 @@ def test_a_split_that_nothing_describes_is_refused_until_the_script_declares_it(
         assert "gate_up.weight@tp1of2" in error
         assert "declare_split" in error
     assert_moves_after_one_resume(tmp_path, unbroken, TENSOR_2, TENSOR_4, model=Gated, **POINTS)
+
+
+def test_a_corrected_declaration_changes_no_weight(tmp_path):
+    unbroken = trained(TENSOR_2, tmp_path / "unbroken", model=partial(Gated, blocks=1), **POINTS)
+    assert_moves_after_one_resume(tmp_path, unbroken, TENSOR_2, ONE, model=Gated, **POINTS)
 
 
 def test_a_declared_split_moves(tmp_path):
