@@ -12,7 +12,10 @@ from paddle_resume.store import catalog, names
 
 
 def latest(run: Path, *, quick: bool) -> Report:
-    if not (choosing.is_checkpoint(run) and (catalog.is_ours(run) or names.step_of(run.name) is not None)):
+    if not (
+        choosing.is_checkpoint(run)
+        and (catalog.is_ours(run) or catalog.is_stock(run) or names.step_of(run.name) is not None)
+    ):
         path = choosing.newest_sound(run, output.meter, thorough=not quick)
     elif fault := choosing.obstacle(path := run, output.meter, thorough=not quick):
         raise fault

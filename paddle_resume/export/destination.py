@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paddle_resume.errors import SaveError
+from paddle_resume.stock import description
 from paddle_resume.store import catalog, commit, lock, names
 
 
@@ -39,7 +40,8 @@ def _work(real: Path) -> Path:
 def _checkpoint_in(folder: Path) -> Path | None:
     for inner, _, _ in os.walk(folder):
         path = Path(inner)
-        if catalog.is_ours(path) or (path != folder and names.step_of(path.name) is not None):
+        is_stock = catalog.is_stock(path) and description.exported_order(path) is None
+        if is_stock or catalog.is_ours(path) or (path != folder and names.step_of(path.name) is not None):
             return path
     return None
 

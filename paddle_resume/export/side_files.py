@@ -22,7 +22,7 @@ _NEVER = (
     names.MANIFEST,
     names.DAMAGE_NOTE,
     *(f"{stem}*.safetensors*" for stem in ("model", "peft_model", "optimizer", "master_weights")),
-    "*model_state*.pdparams*",
+    *("*model_state*.pdparams*", "optimizer*.pdopt", "rng_state*.pth", "scheduler.pdparams", "scaler.pdparams"),
 )
 _OF_THE_LAYOUT = re.compile(
     r"\w+_parallel_(degree|rank)|virtual_pp_degree|(fuse_)?sequence_parallel(_allreduce)?|tensor_parallel_output"

@@ -3,7 +3,6 @@
 import json
 import pickle
 from collections.abc import Collection, Iterable
-from itertools import product
 from pathlib import Path
 
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
@@ -14,7 +13,7 @@ from paddle_resume.offline import contents, ties
 from paddle_resume.offline.meter import Meter
 from paddle_resume.offline.summaries import lookup
 from paddle_resume.plan.pieces import MASTER, Piece
-from paddle_resume.stock import flags
+from paddle_resume.stock import description, flags
 from paddle_resume.store.checkpoint import Checkpoint
 
 _WEIGHTS_INSTEAD = "Export its weights, without --format unified."
@@ -47,6 +46,7 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | No
         files[kind] += (
             Tensor(name + suffix, piece.dtype, piece) for name in (piece.name, *aliases.get(piece.name, ()))
         )
+    files[stem] = _with_masters_for_weights(checkpoint, files[stem], files["master_weights"])
     with meter("Exporting", sum(map(tensors.size_of, files.values()))) as advance:
         # One file of each kind: in one process, the stock Trainer reads the first and silently ignores any other.
         writer = TensorWriter(checkpoint, folder, advance)
@@ -54,16 +54,17 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | No
         writer.write_indexed("optimizer", [files["optimizer"]], master_weights=bool(files["master_weights"]))
         if files["master_weights"]:
             writer.write_indexed("master_weights", [files["master_weights"]])
-    _mark_done(checkpoint, folder)
+    order = lookup(checkpoint.manifest.metadata, str, "cursor", "order")
+    (folder / description.EXPORTED).write_text(f"{order}\n")
     return notes + cautions.on_weights(checkpoint)
 
 
-def _mark_done(checkpoint: Checkpoint, folder: Path) -> None:
-    """If training_args.bin speaks of a save in the background, readers look for each rank's word that it ended."""
+def _with_masters_for_weights(checkpoint: Checkpoint, weights: list[Tensor], masters: list[Tensor]) -> list[Tensor]:
+    """With skip_save_model_weight, the stock Trainer takes its master weights from the model's file."""
     arguments = lookup(checkpoint.manifest.metadata, dict, "arguments") or {}
-    if "async_save" in flags.words(arguments, "unified_checkpoint_config"):
-        for kind, rank in product(("model", "optimizer", "master"), range(checkpoint.manifest.layout.world_size)):
-            (folder / f".{kind}_weight.done.{rank}").write_bytes(pickle.dumps(rank, protocol=4))
+    if {"skip_save_model_weight", "enable_all_options"}.isdisjoint(flags.words(arguments, "unified_checkpoint_config")):
+        return weights
+    return list({tensor.name: tensor for tensor in weights + masters}.values())
 
 
 def _refuse_unfit(checkpoint: Checkpoint, sides: SideFiles, pieces: Collection[Piece]) -> None:

@@ -8,17 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.offline import contents, stock_files, summaries
 from paddle_resume.offline.meter import Advance, Meter, silent
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.stock import description, values
 from paddle_resume.stock.arrays import Array, parsing
+from paddle_resume.stock.placing import NotCoveredError
 from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
 from paddle_resume.store import catalog
 from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import Stored
+from paddle_resume.store.stock_checkpoint import open_stock
 from paddle_resume.store.tensor_file import BlockReader
 
 _STEP = 8 << 20  # bytes; a multiple of every element's size
@@ -165,6 +167,12 @@ def _check_stock(path: Path, meter: Meter, finite: bool) -> Findings:
                             findings.count_non_finite(f"{name} in {file.path.name}", array.dtype, data)
                         findings.bytes += data.size
                         advance(data.size)
+    if not findings.faults and catalog.is_stock(path):
+        with reading(None), contextlib.suppress(IncompatibleCheckpointError):
+            try:
+                open_stock(path)
+            except NotCoveredError as fault:
+                findings.faults.append(Fault(str(fault), stops_resume=False))  # a resume stops at it
     return findings
 
 

@@ -8,6 +8,7 @@ from paddle.optimizer.lr import LambdaDecay
 
 from paddle_resume.errors import DamagedCheckpointError, listed
 from paddle_resume.log import logger
+from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.reads import is_master
 from paddle_resume.sharding_io.opened import Opened, Restored
 from paddle_resume.state import generators, layout, ranks, rng, stock_model, topology
@@ -31,9 +32,10 @@ def opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
         without_state = weights_only or (not found.fault and state.optimizer_state() is None)
         return found, tensors.needed_files(found, weights_only=without_state, adapter=state.model.adapter_only)
 
-    found, files = ranks.gathered(lambda: [] if ranks.rank() else [survey()])[0][0]
+    found, files = ranks.from_first(survey)
     model = stock_model.described(state, files.layout)
     parsed = _read_between_ranks(files.paths)
+    streams = [] if weights_only else ranks.from_first(lambda: _saved_generators(found, files.layout.world_size))
     reader = Reader(ranks.rank(), topology.tensor_seat().rank, layout.expert_seat(state.sharding).rank)
     with ranks.together():
         inventory = tensors.inventory(files, model, parsed)
@@ -41,7 +43,7 @@ def opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
         checkpoint = StockCheckpoint(found, files, inventory, model, reader if same_seats else None)
         present = {piece.name for piece in checkpoint.pieces("model")}
         state.model.find_base(present)
-        saved, differed = ({}, set()) if weights_only else _values(state, checkpoint)
+        saved, differed = ({}, set()) if weights_only else _values(state, checkpoint, streams)
     # Of an adapter's model, the files hold only what is trained.
     untrained = {name for name, tensor in state.model.tensors().items() if tensor.stop_gradient}
     omitted = untrained - present if state.model.adapter_only else set()
@@ -58,7 +60,9 @@ def _read_between_ranks(paths: list[Path]) -> list[Contents]:
     return [shares[index % count][index // count] for index in range(len(paths))]
 
 
-def _values(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[dict[str, Any], set[str]]:
+def _values(
+    state: TrainingState, checkpoint: StockCheckpoint, everyone: list[rng.States]
+) -> tuple[dict[str, Any], set[str]]:
     """As `TrainingState.values`, and the names of those that differed between ranks. What was not saved stays."""
     path, optimizer = checkpoint.path, state.optimizer_state()
     saved = state.values(optimizer)
@@ -76,7 +80,7 @@ def _values(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[dict[str
     if optimizer:
         saved["without_gradient"] = _without_gradient(optimizer, checkpoint)
 
-    streams, differed = _generators(state, checkpoint)
+    streams, differed = _own_generators(state, checkpoint.manifest.layout, everyone)
     if streams:
         saved = {name: value for name, value in saved.items() if not name.startswith(RNG)}
     return saved | {RNG + name: value for name, value in streams.items()}, {RNG + name for name in differed}
@@ -93,17 +97,21 @@ def _without_gradient(optimizer: OptimizerState, checkpoint: StockCheckpoint) ->
         )
     arguments = checkpoint.description.arguments
     options = (flags.words(arguments, f"{kind}_parallel_config") for kind in ("sharding", "pipeline"))
+    if "remove_master_weight" in flags.words(arguments, "unified_checkpoint_config") and ranks.rank() == 0:
+        logger.warning(f"{checkpoint.path} was saved with remove_master_weight, so any master weights are rounded.")
     released = arguments.get("release_grads") or any("enable_release_grads" in words for words in options)
     return None if released else without
 
 
-def _generators(state: TrainingState, checkpoint: StockCheckpoint) -> tuple[rng.States, set[str]]:
-    was, (kind, _, card) = checkpoint.manifest.layout, paddle.device.get_device().partition(":")
-    device = str(checkpoint.description.arguments.get("device", kind)).partition(":")[0]
-    everyone = values.generators(checkpoint.path, was.world_size, device, int(card or 0))
+def _saved_generators(found: Description, world_size: int) -> list[rng.States]:
+    device = str(found.arguments.get("device", paddle.device.get_device())).partition(":")[0]
+    if not (everyone := values.generators(found.path, world_size, device)):
+        logger.warning(f"{found.path} holds no random generators, so dropout masks will not be the same.")
+    return everyone
+
+
+def _own_generators(state: TrainingState, was: Layout, everyone: list[rng.States]) -> tuple[rng.States, set[str]]:
     if not everyone:
-        if ranks.rank() == 0:
-            logger.warning(f"{checkpoint.path} holds no random generators, so dropout masks will not be the same.")
         return {}, set()
     keeps_own = generators.keeps_streams(was, state.layout) and ranks.rank() < was.world_size
     differed = {name for name in rng.OFTEN_SHARED if len({rng.digest(each[name]) for each in everyone}) > 1}

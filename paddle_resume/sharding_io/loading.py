@@ -26,7 +26,7 @@ from paddle_resume.store.locate import Located, locate
 def find(path: Path, *, weights_only: bool, missing_ok: bool, hint: Path | None = None) -> Located:
     """Rank 0 looks, so that all ranks reach one decision."""
     look = functools.partial(locate, path, weights_only=weights_only, missing_ok=missing_ok, hint=hint)
-    return ranks.gathered(lambda: Located([]) if ranks.rank() else look())[0]
+    return ranks.from_first(look)
 
 
 def load(

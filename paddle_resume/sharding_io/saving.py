@@ -88,6 +88,7 @@ class Saver:
         self._state = state
         self._timeout = timeout
         self._sequences: dict[Path, int] = {}  # the last number given out in each run's folder
+        self._begun_by_stock: set[Path] = set()
         self._planner = Planner(state.layout)
         self._buffers = Buffers()
         self._writer: Writer | None = None
@@ -105,6 +106,7 @@ class Saver:
             if ranks.rank() == 0:
                 commit.tidy(run)
                 sequence = max((entry.sequence or 0 for entry in catalog.scan(run)), default=0)
+                self._begun_by_stock.update(filter(catalog.was_begun_by_stock, catalog.numbered_folders(run)))
                 probe = commit.new_staging(run).name
         folder = run / str(ranks.gather(probe)[0])
         with self._removed_on_failure(folder), _writing(run):
@@ -113,6 +115,10 @@ class Saver:
             (folder / str(ranks.rank())).touch()
         self._remove(folder)
         self._sequences[run] = sequence
+
+    def _is_stock(self, target: Path) -> bool:
+        """An unfinished save counts only if it was there from the start. A later one is a script's save_model()."""
+        return (catalog.was_begun_by_stock if target in self._begun_by_stock else catalog.is_stock)(target)
 
     def reserve(self, *, weights_only: bool) -> None:
         self.wait()
@@ -146,7 +152,7 @@ class Saver:
         with _writing(request.run):
             if ranks.rank() == 0:
                 # A script may write to the folder as soon as we return, and that must not be the old one.
-                taken = catalog.is_ours(request.target) or catalog.is_stock(request.target)
+                taken = catalog.is_ours(request.target) or self._is_stock(request.target)
                 opened = commit.new_staging(request.run).name, taken
         steps, openings = zip(*ranks.gather((request.step, opened)), strict=True)
         folder, replacing = request.run / openings[0][0], openings[0][1]
@@ -200,7 +206,7 @@ class Saver:
             self._state.model.index_name,
             request.retention,
             stale,
-            catalog.is_stock(request.target),
+            self._is_stock(request.target),
         )
 
     @property

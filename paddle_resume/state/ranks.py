@@ -44,6 +44,18 @@ def _all_gather(message: bytes, size: int) -> list[memoryview]:
     return [row.data for row in received.numpy().reshape(-1, size)]
 
 
+def from_first(compute: Callable[[], T]) -> T:
+    """What `compute` returns on rank 0, on every rank. A gather would pad each rank's message to its length."""
+    sent: list[Any] = [None]
+    with together():
+        if rank() == 0:
+            sent[0] = compute()
+    if world_size() > 1:
+        dist.broadcast_object_list(sent, 0)
+    value: T = sent[0]
+    return value
+
+
 def gather_distinct(blobs: Iterable[bytes]) -> list[list[bytes]]:
     """Every rank's blobs, which must differ from each other, on every rank. One that many ranks have travels once."""
     own: dict[bytes, bytes] = {}

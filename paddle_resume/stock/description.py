@@ -21,6 +21,7 @@ from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
 
 TRAINER_STATE = "trainer_state.json"
 SCHEDULER = "scheduler.pdparams"
+EXPORTED = "exported.txt"  # marks an export of ours, and names the data order that its run had
 SCALER = "scaler.pdparams"
 RNG_FILE = re.compile(r"rng_state(?:_([1-9][0-9]{0,5}))?\.pth")
 
@@ -91,6 +92,17 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
+def exported_order(folder: Path) -> str | None:
+    """None if the folder is no export."""
+    with (
+        contextlib.suppress(DamagedCheckpointError),
+        parsing(folder / EXPORTED),
+        (folder / EXPORTED).open("rb") as file,
+    ):
+        return file.read(100).decode(errors="replace").strip()
+    return None
+
+
 def listing(folder: Path) -> set[str]:
     try:
         return set(os.listdir(folder))
@@ -126,8 +138,6 @@ def _survey(folder: Path) -> Iterator[dict[str, Any]]:
         raise DamagedCheckpointError(f"{folder} lacks the optimizer's files: its save did not finish.")
     if form == "sharding_io":
         ModelMeta(folder)
-    if form == "unified":
-        _check_markers(folder, names, arguments, layout, families)
 
 
 def check_files(folder: Path, family: Family, layout: Layout | None) -> None:
@@ -156,22 +166,3 @@ def _check_company(folder: Path, names: Collection[str], arguments: dict[str, An
     skipped = "skip_save_model_weight" in flags.words(arguments, "unified_checkpoint_config")
     if optimizer.promises_masters and not skipped and not any(name.startswith("master_weights") for name in names):
         raise DamagedCheckpointError(f"{folder} lacks the master weights that its index promises.")
-
-
-def _check_markers(
-    folder: Path, names: Collection[str], arguments: dict[str, Any], layout: Layout, families: list[Family]
-) -> None:
-    """With async_save, each rank marks each kind of file as done. Markers in another folder are not looked for."""
-    options = flags.words(arguments, "unified_checkpoint_config")
-    beside = arguments.get("output_signal_dir") == arguments.get("output_dir")
-    if not (arguments.get("unified_checkpoint") and "async_save" in options and beside and layout.world_size > 1):
-        return
-    kinds = {"optimizer": "optimizer", "master_weights": "master"}
-    for family in families:
-        if kind := kinds.get(family.stem, None if "skip_save_model_weight" in options else "model"):
-            markers = (f".{kind}_weight.done.{rank}" for rank in range(layout.world_size))
-            if absent := [marker for marker in markers if marker not in names]:
-                raise DamagedCheckpointError(
-                    f"{folder} lacks {listed(absent)}: its save in the background did not finish, or it was copied "
-                    "without its hidden files."
-                )

@@ -16,6 +16,7 @@ from paddle_resume.stock.files import Family
 
 FILE = "training_args.bin"
 
+_STAGES = {"SHARD_OP": "stage1", "SHARD_GRAD_OP": "stage2", "FULL_SHARD": "stage3"}
 _Degree = Annotated[int, msgspec.Meta(le=1 << 20)]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
 
@@ -62,6 +63,8 @@ def _word(value: object) -> object:
     match value:
         case pickles.Inert(arguments=(str() | int() as member,), state=None):
             return member  # of an Enum
+        case pickles.Inert(name="builtins.getattr", arguments=(pickles.Inert(), str() as name)):
+            return _STAGES.get(name, name.lower())  # some releases of Python pickle a member by its name
         case pickles.Inert():
             return repr(value)
     return f"<{type(value).__name__}>"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.plan.pieces import COUNTERS, MASTER, TIED, Piece, Shape, joined_shape
 from paddle_resume.plan.places import Place, even_cut
 from paddle_resume.plan.writes import first_coverage_fault
@@ -19,6 +19,10 @@ from paddle_resume.stock.tensors import Files, Inventory
 
 _MAY_DRIFT = 1 << 16  # up to this many elements, replicas may be counters or statistics that differ between ranks
 _MOST_PADDING = 4096  # elements for each sharding rank
+
+
+class NotCoveredError(IncompatibleCheckpointError):
+    """The optimizer's files do not hold each element once. Unlike other refusals, it takes no model to see that."""
 
 
 class Reader(NamedTuple):
@@ -92,8 +96,11 @@ class Placing:
         if fault := first_coverage_fault(piece for piece in common if piece.section == "model"):
             raise DamagedCheckpointError(f"In {self._folder}, {fault}.")
         if fault := first_coverage_fault(piece for piece in common if piece.section != "model"):
-            raise refusal(self._folder, fault)
+            raise self._not_covered(fault)
         return [*common.items(), *own.items()]
+
+    def _not_covered(self, reason: str) -> NotCoveredError:
+        return NotCoveredError(*refusal(self._folder, reason).args)
 
     def _place(self, copy: _Copy, some: Array) -> Place:
         name, degree = copy.name, self._layout.tensor_parallel
@@ -129,7 +136,7 @@ class Placing:
             elif self._sliced and (self._layout.split_param or first.shape != local):
                 yield from self._slices(place, slot, arrays)
             elif len(arrays) > 1 and not self._sliced:
-                raise refusal(self._folder, f"both {first.file} and {arrays[1].file} hold {copy.name}/{slot}")
+                raise self._not_covered(f"both {first.file} and {arrays[1].file} hold {copy.name}/{slot}")
             elif first.shape == local:
                 yield place.piece("optimizer", first.dtype, slot), first
             else:
@@ -142,7 +149,7 @@ class Placing:
             any(len(array.shape) != 1 for array in arrays)
             or not 0 <= total - size < _MOST_PADDING * self._layout.sharding
         ):
-            raise refusal(self._folder, f"the slices of {place.name}/{slot} do not add up to its {size} elements")
+            raise self._not_covered(f"the slices of {place.name}/{slot} do not add up to its {size} elements")
         for array in arrays:
             if (stop := min(start + array.size, size)) > start:
                 yield place.piece("optimizer", array.dtype, slot, (start, stop)), array

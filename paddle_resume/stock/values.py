@@ -48,11 +48,8 @@ def state_dict(path: Path) -> dict[str, Any]:
         return state
 
 
-def generators(folder: Path, world_size: int, device: str, card: int = 0) -> list[dict[str, Any]]:
-    """Each rank's states, named as in our checkpoints. Empty if they were not saved.
-
-    A rank saved the generators of all the cards that it saw, and used that of number `card`.
-    """
+def generators(folder: Path, world_size: int, device: str) -> list[dict[str, Any]]:
+    """Each rank's states, named as in our checkpoints. Empty if they were not saved."""
     path = folder / ("rng_state.pth" if world_size == 1 else f"rng_state_{world_size}.pth")
     if not os.path.lexists(path):
         return []
@@ -61,10 +58,10 @@ def generators(folder: Path, world_size: int, device: str, card: int = 0) -> lis
         everyone = [saved] if world_size == 1 else saved
         if len(everyone) != world_size:
             raise ValueError(f"it holds the states of {len(everyone)} ranks")
-        return [_of_rank(states, path, device, card) for states in everyone]
+        return [_of_rank(states, path, device) for states in everyone]
 
 
-def _of_rank(saved: dict[str, Any], path: Path, device: str, card: int) -> dict[str, Any]:
+def _of_rank(saved: dict[str, Any], path: Path, device: str) -> dict[str, Any]:
     kind, key, *rest = _plain(saved["numpy"], path)
     states = {"python": _plain(saved["python"], path), "numpy": (kind, key.view(np.uint32), *rest)}
     random.Random().setstate(states["python"])
@@ -74,7 +71,8 @@ def _of_rank(saved: dict[str, Any], path: Path, device: str, card: int) -> dict[
     per_card = {f"tracker/{device}/{name}": cards for name, cards in saved.get(_TRACKER, {}).items()}
     per_card |= {f"paddle/{device}": saved["cuda"], "paddle/cpu": [saved["cpu"]]}
     for name, cards in per_card.items():
-        generator = cards[card if card < len(cards) else 0]
+        # A rank saved the generators of all the cards that it saw, and drew only from its own.
+        generator = max(cards, key=lambda card: card.state[1])
         if generator.name != pickles.GENERATOR or not all(0 <= number < 2**64 for number in generator.state[:2]):
             raise ValueError(f"{name} is not the state of a generator")
         states[name] = generator.state

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.log import logger
-from paddle_resume.stock import description, folders
+from paddle_resume.stock import description, flags, folders
 from paddle_resume.stock.description import Description
 from paddle_resume.store import manifest, names
 from paddle_resume.store.checkpoint import Checkpoint
@@ -64,6 +64,12 @@ def is_stock(folder: Path) -> bool:
     return (
         description.TRAINER_STATE in found and has_more and names.PENDING_MANIFEST not in found and not is_ours(folder)
     )
+
+
+def was_begun_by_stock(folder: Path) -> bool:
+    """Also if that save did not finish. The stock Trainer writes its flags before any tensor."""
+    found = contents(folder)
+    return is_stock(folder) or (flags.FILE in found and names.PENDING_MANIFEST not in found and not is_ours(folder))
 
 
 def numbered_folders(run: Path) -> dict[Path, int]:
@@ -146,8 +152,7 @@ def _warn_unfinished(run: Path, entries: list[Entry]) -> None:
     """The stock Trainer writes the weights first. A script may write as much, so such a folder is no entry."""
     known, reached = {entry.path for entry in entries}, max((entry.step for entry in entries), default=-1)
     for path, step in numbered_folders(run).items():
-        found = contents(path) if path not in known and step > reached else []
-        if "training_args.bin" in found and names.PENDING_MANIFEST not in found:
+        if path not in known and step > reached and was_begun_by_stock(path):
             warn_damaged(path, DamagedCheckpointError(f"{path} has no trainer_state.json: its save did not finish."))
 
 

@@ -27,7 +27,7 @@ def inherited(args: Any, located: Located) -> Inherited | None:
     """Collective. That of the first checkpoint that can be read."""
     if args.ignore_load_lr_and_optim or not located.paths:
         return None
-    return ranks.gathered(lambda: None if ranks.rank() else _first(args, located))[0]
+    return ranks.from_first(lambda: _first(args, located))
 
 
 def _first(args: Any, located: Located) -> Inherited | None:

@@ -12,7 +12,7 @@ from paddle_resume.data.orders import ORDERS, DrawnOrder, Order, described
 from paddle_resume.data.streams import StreamSource, after_batches
 from paddle_resume.log import logger
 from paddle_resume.state import ranks
-from paddle_resume.stock.description import Description
+from paddle_resume.stock.description import Description, exported_order
 from paddle_resume.trainer import host, stock_order
 from paddle_resume.trainer.progress import Mark, Progress
 from paddle_resume.trainer.tracker import NOT_SAVED
@@ -134,6 +134,8 @@ def _report_order(found: Description, cursor: Cursor, place: _Place) -> None:
     order = described(cursor.order) if cursor.kind in ORDERS else None
     if place.doubt:
         logger.warning(lost.format(f"{place.doubt}: the data, or on an earlier resume the batch, has changed"))
+    elif exported_order(found.path) == "default":
+        logger.warning(lost.format("this is an export of a run in our default order, which only its source records"))
     elif isinstance(order, DrawnOrder) and not stock_order.is_proven(order, found.path):
         logger.warning(lost.format("it came from numpy's global generator, and other code drew from that too"))
     elif order is None:

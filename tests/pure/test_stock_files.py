@@ -4,6 +4,7 @@ import contextlib
 import enum
 import json
 import pickle
+import random
 import tempfile
 import tracemalloc
 from collections import OrderedDict
@@ -146,3 +147,34 @@ def test_a_pickle_is_listed_without_being_held_in_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+class ByName(enum.Enum):
+    """Pickled as Python 3.11.2 does it."""
+
+    FULL_SHARD, EPOCH = "stage3", "epoch"
+
+    def __reduce_ex__(self, protocol):
+        return getattr, (type(self), self.name)
+
+
+def test_a_member_of_an_enum_may_be_pickled_by_name():
+    arguments = SimpleNamespace(sharding=[ByName.FULL_SHARD], save_strategy=ByName.EPOCH)
+    with folder_of({flags.FILE: pickle.dumps(arguments)}) as folder:
+        assert flags.read(folder) == {"sharding": ["stage3"], "save_strategy": "epoch"}
+
+
+class GeneratorState:
+    def __init__(self, offset):
+        self.offset = offset
+
+    def __getstate__(self):
+        return 0, 42, self.offset, [1, 2]
+
+
+def test_of_the_cards_that_a_rank_saw_it_goes_on_with_the_one_that_it_drew_from():
+    cards = [GeneratorState(offset) for offset in (0, 0, 4000, 0)]
+    saved = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": cards[0], "cuda": cards}
+    data = pickle.dumps(saved, protocol=3).replace(__name__.encode(), b"paddle.base.libpaddle")
+    with folder_of({"rng_state.pth": data}) as folder:
+        assert values.generators(folder, 1, "gpu")[0]["paddle/gpu"] == (42, 4000, bytes([1, 2]))

@@ -19,6 +19,7 @@ from tests.kit.layouts import LAYOUTS, SAVED_AT, SMOOTH, on_layout, train
 LLAMA = partial(llms.llama, **llms.FUSED, tie_word_embeddings=True)
 TOKENS = {"data": partial(data.Tokens, 60), "max_steps": 4, "save_steps": 2}
 ASYNC = {"unified_checkpoint": True, "unified_checkpoint_config": "async_save"}
+AGAIN = ("--format", "unified", "--overwrite")
 SOURCES = ("tensor x pipeline", "stage 3")
 SAVED = f"checkpoint-{SAVED_AT}"
 
@@ -139,7 +140,20 @@ def on_tensor_ranks(folder, layout):
 
 def on_sharded_ranks(folder, layout):
     options = SMOOTH | TOKENS | layout.options() | {"model": LLAMA, "sampler": "pretraining"}
+    skipping = TOKENS | layout.options() | {"model": half, "sampler": "paddle", "bf16": True, "fp16_opt_level": "O2"}
+    skipping["unified_checkpoint_config"] = "skip_save_model_weight"
+    unbroken = runs.run(folder / "skipping", unified_checkpoint=True, **skipping)
+    runs.run(folder / "default order", **options | {"sampler": None})
+    if paddle.distributed.get_rank() == 0:
+        unified(folder / "skipping")
+        command.ok("export", folder / "default order", unified(folder / "default order"), *AGAIN)
+    paddle.distributed.barrier()
     return {
+        "skipping": unbroken,
+        ("skipping", "stock"): resume_stock(folder / "skipping", **skipping),
+        "other order": runs.run(
+            folder / "unused", folder / "default order, unified" / SAVED, **options | {"sampler": None}
+        ),
         "sharded stock": resume_stock(folder / SOURCES[0], **options),
         "stock default": runs.run_stock(folder / "stock default", **options, wandb_api_key="hunter2"),
     }

@@ -78,7 +78,7 @@ def test_float32_weights_come_from_the_master_weights(found):
     assert (found["float32"][0][name] != run.weights[name].view(ml_dtypes.bfloat16).astype("float32")).any()
 
 
-@pytest.mark.parametrize("name", ["noisy", "half", "adapter", "scaled", "split noisy"])
+@pytest.mark.parametrize("name", ["noisy", "half", "adapter", "scaled", "split noisy", "skipping"])
 def test_the_stock_trainer_goes_on_bit_for_bit_from_a_unified_export(found, name):
     for resumed, unbroken in zip(found[name, "stock"], found[name], strict=True):
         assert resumed.first_step == SAVED_AT
@@ -89,6 +89,8 @@ def test_the_stock_trainer_goes_on_bit_for_bit_from_a_unified_export(found, name
 
 def test_a_run_can_come_back_from_its_export(found):
     runs.assert_same_tensors(found["back again"][0].weights, found["scaled"][0].weights)
+    assert not any("DATA ORDER CHANGED" in warning for warning in found["back again"][0].warnings)
+    assert any("DATA ORDER CHANGED" in warning and "export" in warning for warning in found["other order"][0].warnings)
 
 
 def test_the_stock_trainer_gets_the_loss_scale(found):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from paddle_resume import DamagedCheckpointError, declare_split, get_last_checkpoint
 from paddle_resume.store.stock_checkpoint import check_stock, open_stock
-from tests.kit import data, llms, models, runs
+from tests.kit import command, data, llms, models, runs
 from tests.kit.forks import attempt
 from tests.kit.layouts import LAYOUTS, on_layout, whole
 from tests.kit.parallel_models import Chain, Gated, Mixture
@@ -236,11 +236,26 @@ def test_a_folder_without_all_of_any_file_that_a_resume_reads_is_half_written(fo
         path.write_bytes(content)
 
 
-def test_a_background_save_is_half_written_until_every_rank_has_marked_it_done(found, tmp_path):
+def test_a_background_save_that_was_copied_without_its_hidden_files_is_whole(found, tmp_path):
     folder = copied(found, tmp_path, "stage 1", "unified, async")
     (folder / ".optimizer_weight.done.1").unlink()
-    with pytest.raises(DamagedCheckpointError, match=r"optimizer_weight\.done\.1"):
-        get_last_checkpoint(tmp_path)
+    assert get_last_checkpoint(tmp_path, verify=True) == str(folder)
+
+
+def test_verify_finds_one_ranks_file_in_the_place_of_anothers(found, tmp_path):
+    folder = copied(found, tmp_path, "stage 1", "default")
+    shutil.copy(folder / "optimizer.shard00.pdopt", folder / "optimizer.shard01.pdopt")
+    printed = command.run("verify", folder)
+    assert (printed.status, "both optimizer.shard00.pdopt and" in printed.out) == (1, True)
+    assert [key for key in SAVED if command.run("verify", saved_in(found["folder"], *key)).status] == []
+
+
+def test_an_export_never_replaces_a_stock_checkpoint(found, tmp_path):
+    best = copied(found, tmp_path / "models", "stage 1", "default").rename(tmp_path / "models/best")
+    assert command.ok("latest", best)["path"] == str(best)
+    for target in (best, best.parent):
+        printed = command.run("export", found["folder"] / "ours", target, "--overwrite")
+        assert (printed.status, f"{best} is a checkpoint" in printed.err) == (2, True)
 
 
 @pytest.mark.parametrize("key", [("stage 3", "default"), ("stage 1", "ShardingIO"), ("tensor", "unified")])

@@ -174,6 +174,15 @@ def test_a_half_written_checkpoint_that_is_asked_for_is_an_error_but_its_weights
     assert_same_tensors(run(tmp_path / "new", out / "checkpoint-6", **still).weights, weights)
 
 
+def test_a_save_that_the_stock_trainer_had_only_begun_is_moved_aside_whole(out):
+    newest = checkpoints(out)[-1]
+    (newest / "trainer_state.json").unlink()
+    left = names_in(newest)
+    run(out, "auto", **OPTIONS)
+    assert [names_in(path) for path in out.glob(f"stock-{newest.name}-*")] == [left]
+    assert not list(newest.glob("*.pd*"))
+
+
 def test_stock_checkpoints_are_rotated_like_ours(out):
     rotate(out, Retention(total_limit=1))
     assert names_in(out) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"], "none of ours is committed yet"
