@@ -1,16 +1,20 @@
 """Checkpoints that a release wrote keep opening. The fixtures are never written again.
 
-Each run's folder holds a checkpoint, and the last one of the same unbroken run.
+The folder of each of RUNS holds a checkpoint, and the last one of the same unbroken run.
 """
 
+from functools import partial
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from paddle_resume import get_last_checkpoint
 from paddle_resume.store.manifest import FORMAT_VERSION
 from tests.kit import data, models
 from tests.kit.files import saved_tensors
+from tests.kit.layouts import LAYOUTS, train, whole
+from tests.kit.parallel_models import Gated
 from tests.kit.runs import assert_close_tensors, assert_same_tensors, checkpoints, run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -37,3 +41,13 @@ def test_a_released_checkpoint_loads_whole_and_trains_on_as_it_did(tmp_path, ver
     resumed = run(tmp_path, middle, **RUNS[name])
     assert [step for step, *_ in resumed.steps] == [3, 4]
     assert_close_tensors(resumed.weights, loaded.weights)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_released_checkpoint_of_boxes_spans_and_master_weights_loads_whole(tmp_path, version):
+    """Four ranks wrote it, under tensor parallel and split_param. Beside it is what they held, put together."""
+    folder = FIXTURES / f"format-{version}" / "split"
+    options = {"model": partial(Gated, dtype="bfloat16"), "bf16": True, "fp16_opt_level": "O2"}
+    resumed = train(tmp_path, LAYOUTS["one process"], folder, data=partial(data.Points, 60), **options)
+    assert_same_tensors(whole([resumed], "start"), load_file(folder / "whole.safetensors"))
+    assert [step for step, *_ in resumed.steps] == [3, 4]
