@@ -104,8 +104,10 @@ def _work(rank_process: int, ending: Any, loop: Callable[..., None], *args: Any)
 
 def _pass_on(rank_process: int, ending: Any) -> None:
     while True:
-        number = signal.sigwait(CAUGHT)
+        received = signal.sigtimedwait(CAUGHT, 1)
+        # Paddle's worker would outlive a rank that was killed, and hold on to its memory through the restart.
         if ending.value or os.getppid() != rank_process:
             os._exit(0)
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(rank_process, number)
+        if received:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank_process, received.si_signo)

@@ -1,16 +1,21 @@
 """One rank is asked to stop, and all save the same step."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import time
 from functools import partial
 
+import paddle
 import paddle.distributed as dist
+import psutil
 import pytest
 
 from paddle_resume import Trainer
 from paddle_resume.store import staging
+from paddle_resume.trainer.signals import Signals
+from tests.kit import data
 from tests.kit.forks import on_ranks
 from tests.kit.preempting import Evaluated, at, in_evaluation, send, stopped
 from tests.kit.runs import assert_exact, names_in, run
@@ -101,3 +106,21 @@ def test_all_ranks_stop_at_one_step_and_the_resume_is_exact(found, case):
         assert_exact(resumed, unbroken, step)
         evaluated = [[log for log in each.logs if "eval_loss" in log[1]] for each in (resumed, unbroken)]
         assert evaluated[0] == evaluated[1] != []
+
+
+def die_with_a_worker():
+    with Signals().caught():
+        batches = iter(paddle.io.DataLoader(data.Points(), collate_fn=data.collate, num_workers=1))
+        next(batches)
+    return batches._workers[0].pid
+
+
+def test_a_loaders_worker_does_not_outlive_its_rank():
+    (pid,) = on_ranks(1, die_with_a_worker)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker, deadline = psutil.Process(pid), time.monotonic() + 30
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                worker.kill()
+                pytest.fail("the worker is still running")
+            time.sleep(0.05)
