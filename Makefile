@@ -23,7 +23,7 @@ test: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-kills: $(VENV)/.installed
-	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/ranks/test_kills.py
+	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/ranks/test_kills.py tests/ranks/test_restarts.py
 
 test-moves: $(VENV)/.installed
 	EVERY_MOVE=1 $(BIN)/python -m pytest tests/ranks/test_layouts.py

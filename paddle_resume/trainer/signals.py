@@ -82,7 +82,8 @@ def _workers_shielded() -> Iterator[None]:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for worker in iterator._workers:
-            worker.terminate = functools.partial(_end, ending, worker.terminate)
+            # At exit, multiprocessing goes past worker.terminate to this one.
+            worker._popen.terminate = functools.partial(_end, ending, worker._popen.terminate)
 
     kind._init_workers = start_shielded
     try:

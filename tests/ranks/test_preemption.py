@@ -108,15 +108,20 @@ def test_all_ranks_stop_at_one_step_and_the_resume_is_exact(found, case):
         assert evaluated[0] == evaluated[1] != []
 
 
-def die_with_a_worker():
+def end_with_a_worker(orderly):
+    """As after an evaluation that was broken off. A forked rank runs no exit handlers by itself."""
     with Signals().caught():
         batches = iter(paddle.io.DataLoader(data.Points(), collate_fn=data.collate, num_workers=1))
         next(batches)
+    if orderly:
+        multiprocessing.util._exit_function()
+        assert batches._workers[0].exitcode == 0
     return batches._workers[0].pid
 
 
-def test_a_loaders_worker_does_not_outlive_its_rank():
-    (pid,) = on_ranks(1, die_with_a_worker)
+@pytest.mark.parametrize("orderly", [True, False], ids=["exit", "kill"])
+def test_a_loaders_worker_neither_holds_up_its_rank_nor_outlives_it(orderly):
+    (pid,) = on_ranks(1, end_with_a_worker, orderly, timeout=90)
     with contextlib.suppress(psutil.NoSuchProcess):
         worker, deadline = psutil.Process(pid), time.monotonic() + 30
         while worker.status() != psutil.STATUS_ZOMBIE:

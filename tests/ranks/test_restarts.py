@@ -18,7 +18,11 @@ from tests.kit.forks import on_ranks
 
 PROJECT = Path(__file__).parents[2]
 EXAMPLES = PROJECT / "llm_examples"
-FLAGS = "--device cpu --sharding stage1 --max_steps 6 --save_steps 2 --logging_steps 1 --report_to none"
+# Each rank imports Paddle twice, which is nearly all that this costs.
+RANKS = 2 if os.environ.get("EVERY_KILL") else 1
+FLAGS = (
+    "--sharding stage1 " * (RANKS > 1) + "--device cpu --max_steps 6 --save_steps 2 --logging_steps 1 --report_to none"
+)
 FLAGS += " --hidden_size 16 --num_layers 1 --sequence_length 8 --per_device_train_batch_size 2 --disable_tqdm true"
 
 KILLED_ONCE = """
@@ -26,7 +30,7 @@ import os, pathlib, signal, train_llama
 
 def on_step_end(self, args, state, control, **kwargs):
     mark = pathlib.Path(__file__).with_name("killed")
-    if state.global_step == 3 and args.process_index == 1 and not mark.exists():
+    if state.global_step == 3 and args.process_index == args.world_size - 1 and not mark.exists():
         mark.touch()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -81,17 +85,17 @@ def unbroken(out):
 
 def outcome(out):
     tensors = {path.name: path.read_bytes() for path in out.glob("checkpoint-6/[mo]*.safetensors")}
-    assert len(tensors) == 4
+    assert len(tensors) == 2 * RANKS
     return tensors, set(Path(f"{out}-journal/rank-0.jsonl").read_text().splitlines())
 
 
 def test_the_job_comes_back_after_a_worker_is_killed_and_ends_bit_identical(tmp_path):
-    with unattended(tmp_path, 2, KILLED_ONCE, *flags(tmp_path / "out")) as process:
+    with unattended(tmp_path, RANKS, KILLED_ONCE, *flags(tmp_path / "out")) as process:
         assert process.wait(600) == 0
     output = (tmp_path / "output").read_text(errors="replace")
     assert output.count("the job failed") == 1
     assert f"Resuming from {tmp_path}/out/checkpoint-2" in output
-    on_ranks(2, unbroken, tmp_path / "unbroken")
+    on_ranks(RANKS, unbroken, tmp_path / "unbroken")
     assert outcome(tmp_path / "out") == outcome(tmp_path / "unbroken")
 
 

@@ -7,15 +7,12 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import paddle
 import pytest
 from paddlenlp import trainer as stock
 
 from paddle_resume import CheckpointError, Trainer
 from paddle_resume.trainer import watch
 from paddle_resume.trainer.clock import Timetable
-from paddle_resume.trainer.signals import Signals
-from tests.kit import data
 from tests.kit.preempting import Evaluated, at, in_evaluation, send, stopped
 from tests.kit.runs import assert_exact, assert_same_tensors, build, names_in, run
 
@@ -81,18 +78,6 @@ def test_a_process_that_the_script_forks_can_still_be_ended(tmp_path):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     run(tmp_path, callbacks=[at("on_step_end", 1, fork_and_end)], **ON | {"max_steps": 1})
     assert statuses == [-signal.SIGTERM]
-
-
-def test_a_loaders_worker_can_still_be_ended_by_its_rank():
-    loader = paddle.io.DataLoader(data.Points(), batch_size=11, collate_fn=data.collate, num_workers=1)
-    with Signals().caught():
-        batches = iter(loader)
-        (worker,) = batches._workers
-        assert len([next(batches), next(batches)]) == len(loader)
-    worker.terminate()
-    worker.join(60)
-    assert worker.exitcode == 0
-    batches.__del__()
 
 
 EVALUATED = {"per_device_eval_batch_size": 4, "metric_for_best_model": "loss", "load_best_model_at_end": True}
