@@ -8,6 +8,7 @@ from paddle_resume.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
     IncompatibleCheckpointError,
+    MirrorError,
     SaveError,
     UnsupportedError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "CheckpointReader",
     "DamagedCheckpointError",
     "IncompatibleCheckpointError",
+    "MirrorError",
     "Restored",
     "ResumeArguments",
     "ResumeMixin",

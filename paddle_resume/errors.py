@@ -19,6 +19,10 @@ class IncompatibleCheckpointError(CheckpointError):
     """The checkpoint is sound, but does not fit this model, optimizer, data or release."""
 
 
+class MirrorError(CheckpointError):
+    """The object store cannot be used, or lacks the last checkpoint. Those on the disk are intact."""
+
+
 class SaveError(CheckpointError):
     """A save did not commit. Earlier checkpoints are intact."""
 

@@ -23,3 +23,12 @@ def log():
     yield messages
     logger.removeHandler(handler)
     logger.setLevel(level)
+
+
+@pytest.fixture
+def store():
+    """An empty bucket in an S3 server on loopback, and an environment that leads only there."""
+    from tests.kit import s3
+
+    with s3.serving() as served:
+        yield served

@@ -15,8 +15,8 @@ _DTYPES = inputs.Word(
 
 # `running.main` looks for the flag itself, so that it applies to a wrong use too.
 _json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object, also for an error.")
-_path = click.argument("path", type=inputs.FOLDER)
-_run = click.argument("run", type=inputs.FOLDER)
+_path = click.argument("path", type=inputs.SOURCE)
+_run = click.argument("run", type=inputs.SOURCE)
 
 
 @click.group(
@@ -32,7 +32,8 @@ _run = click.argument("run", type=inputs.FOLDER)
 def command() -> None:
     """Look into, check, compare, export and prune checkpoints, without Paddle.
 
-    RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's.
+    RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's. All but prune
+    also read from a URL such as s3://bucket/run.
 
     Exit status: 0 fine, 1 damaged or different, 2 wrong use.
     """
@@ -42,6 +43,7 @@ def command() -> None:
 @_run
 @click.option("--verify", is_flag=True, help="Read every byte, and exit with 1 if a checkpoint is damaged.")
 @_json
+@inputs.taking_urls
 def list_(run: Path, verify: bool) -> Report:
     """Show a run's checkpoints, the last saved first.
 
@@ -58,6 +60,7 @@ def list_(run: Path, verify: bool) -> Report:
 @click.option("--tensors", is_flag=True, help="List every tensor, with its type and its whole shape.")
 @click.option("--arguments", is_flag=True, help="Show all of the run's flags, and not only the main ones.")
 @_json
+@inputs.taking_urls
 def inspect(path: Path, tensors: bool, arguments: bool) -> Report:
     """Show a checkpoint's progress, layout, arguments and sizes.
 
@@ -72,6 +75,7 @@ def inspect(path: Path, tensors: bool, arguments: bool) -> Report:
 @_path
 @click.option("--finite", is_flag=True, help="Also fail if a tensor holds NaN or infinity.")
 @_json
+@inputs.taking_urls
 def verify(path: Path, finite: bool) -> Report:
     """Check every byte, and name what is damaged.
 
@@ -83,8 +87,8 @@ def verify(path: Path, finite: bool) -> Report:
 
 
 @command.command()
-@click.argument("a", type=inputs.FOLDER)
-@click.argument("b", type=inputs.FOLDER)
+@click.argument("a", type=inputs.SOURCE)
+@click.argument("b", type=inputs.SOURCE)
 @click.option(
     "--tolerance",
     type=inputs.TOLERANCE,
@@ -93,6 +97,7 @@ def verify(path: Path, finite: bool) -> Report:
 )
 @click.option("--weights-only", is_flag=True, help="Judge by the model's weights and buffers alone.")
 @_json
+@inputs.taking_urls
 def diff(a: Path, b: Path, tolerance: float, weights_only: bool) -> Report:
     """Show how two checkpoints differ, whatever their layouts.
 
@@ -109,6 +114,7 @@ def diff(a: Path, b: Path, tolerance: float, weights_only: bool) -> Report:
 @_run
 @click.option("--quick", is_flag=True, help="Check only manifests and file sizes, which misses a flipped bit.")
 @_json
+@inputs.taking_urls
 def latest(run: Path, quick: bool) -> Report:
     """Print the path of the checkpoint that "auto" would take.
 
@@ -146,6 +152,7 @@ def latest(run: Path, quick: bool) -> Report:
 )
 @click.option("--overwrite", is_flag=True, help="Replace DEST and all that it holds.")
 @_json
+@inputs.taking_urls
 def export(
     path: Path,
     dest: Path,
@@ -173,7 +180,7 @@ def export(
 
 
 @command.command()
-@_run
+@click.argument("run", type=inputs.FOLDER)
 @click.option(
     "--keep",
     "--save-total-limit",

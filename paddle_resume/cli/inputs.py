@@ -1,5 +1,6 @@
 """Paths, sizes and words as people type them."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -7,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+
+from paddle_resume.cli.output import Report
+from paddle_resume.mirror import address
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?(b?)")
 
@@ -27,10 +31,28 @@ def _folder(text: str) -> Path:
 
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is not a path.")
-    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+://", text):
+    if address.is_url(text):
         # It may hold a password, so it is not repeated.
-        raise ValueError("a URL cannot be read. Copy the folder to a disk, and pass that.")
+        raise ValueError("this must be a folder on a disk, and not a URL.")
     return clean_path(text)
+
+
+def _source(text: str) -> Path | address.Address:
+    return address.parse(text, "The path") if address.is_url(text) else _folder(text)
+
+
+def taking_urls(command: Callable[..., Report]) -> Callable[..., Report]:
+    """For a command with arguments of the type SOURCE, which then gets folders on a disk for them."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> Report:
+        if not any(isinstance(value, address.Address) for value in options.values()):
+            return command(**options)
+        from paddle_resume.cli import remote
+
+        return remote.run(command.__name__, command, options)
+
+    return run
 
 
 def _tolerance(text: str) -> float:
@@ -65,3 +87,4 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 FOLDER, SIZE, TOLERANCE = _Parsed("folder", _folder), _Parsed("size", parse_size), _Parsed("number", _tolerance)
+SOURCE = _Parsed("folder or URL", _source)

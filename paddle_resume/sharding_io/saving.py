@@ -101,6 +101,7 @@ class Saver:
         self._state = state
         self._timeout = timeout
         self._sequences: dict[Path, int] = {}  # the last number given out in each run's folder
+        self.least_sequence = 0  # numbers up to this one are taken elsewhere
         self._planner = Planner(state.layout)
         self._buffers = Buffers()
         self._writer: Writer | None = None
@@ -192,7 +193,7 @@ class Saver:
         self._state.model.write_description(folder)
         if request.write_files:
             request.write_files(folder)
-        self._sequences[request.run] += 1
+        self._sequences[request.run] = max(self._sequences[request.run], self.least_sequence) + 1
         draft = Manifest(
             sequence=self._sequences[request.run],
             global_step=int(request.step),

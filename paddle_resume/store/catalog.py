@@ -162,11 +162,11 @@ def note_damage(path: Path, fault: CheckpointError | None) -> None:
             note.write_text(f"{fault}\n", errors="replace")
 
 
-def warn_damaged(path: Path, fault: CheckpointError) -> None:
+def warn_damaged(path: object, fault: CheckpointError) -> None:
     logger.warning(f"DAMAGED CHECKPOINT: {fault} {path} is passed over, and is kept for you to look at.")
 
 
-def all_damaged(run: Path, faults: list[DamagedCheckpointError]) -> DamagedCheckpointError:
+def all_damaged(run: object, faults: list[DamagedCheckpointError]) -> DamagedCheckpointError:
     return DamagedCheckpointError(
         f"Every checkpoint in {run} is damaged. {' '.join(map(str, faults))} "
         "Restore one from a backup, or move them away to start fresh."

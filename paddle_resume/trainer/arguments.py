@@ -6,7 +6,7 @@ from typing import Any
 from paddlenlp import trainer
 
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
-from paddle_resume.trainer import global_batch
+from paddle_resume.trainer import global_batch, mirroring
 
 
 @dataclass
@@ -27,13 +27,21 @@ class ResumeArguments:
         default=global_batch.NOT_SET,
         metadata={"help": "Samples in one optimizer step. Sets --gradient_accumulation_steps for the ranks at hand."},
     )
+    checkpoint_mirror: str = field(
+        default="", metadata={"help": "A URL such as s3://bucket/run. Checkpoints go there too, and resume from it."}
+    )
+    checkpoint_mirror_timeout: float = field(
+        default=mirroring.DEFAULT_TIMEOUT,
+        metadata={"help": "Seconds that the end of training waits for the last upload."},
+    )
     ignore_unmatched_tensors: bool = field(
         default=False,
         metadata={"help": "Resume although the model has tensors that the checkpoint lacks, or the other way round."},
     )
 
     def __post_init__(self) -> None:
-        # First, because the host hands the accumulation to Fleet.
+        mirroring.checked(self)
+        # Before the rest, because the host hands the accumulation to Fleet.
         global_batch.set_accumulation(self)
         if rest := getattr(super(), "__post_init__", None):
             rest()

@@ -33,3 +33,4 @@ def announce(trainer: Any, saved: Saved, state: Any, waiting_for_on_save: list[A
         if hook := getattr(callback, "on_checkpoint_committed", None):
             hook(*event, model=trainer.model, checkpoint=saved)
     rng.restore(generators())
+    trainer._mirroring.committed(saved.path, state)

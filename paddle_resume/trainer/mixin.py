@@ -18,6 +18,7 @@ from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
 from paddle_resume.trainer import arguments, flags, host, keeping, relay, resume, schedule, stock_order
 from paddle_resume.trainer.host import HostTrainer
+from paddle_resume.trainer.mirroring import Mirroring
 from paddle_resume.trainer.steering import Steering
 
 _FOLLOW_THE_FLAG: Any = object()
@@ -28,6 +29,7 @@ class _Hooks(HostTrainer):
 
     _steering: Steering | None = None
     _stock_order: Inherited | None = None  # set if the run began under the stock Trainer
+    _mirroring: Mirroring
     _host_scheduler: tuple[Any, int] | None = None  # the last that the host made, and for how many steps
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -54,6 +56,7 @@ class _Hooks(HostTrainer):
         if self._steering is None:
             raise CheckpointError("There is no checkpoint to save before train(). save_model() saves the weights.")
         self.runtime_timer.start("checkpoint saving time")
+        self._mirroring.before_save()
         self._steering.save(metrics)
         self.runtime_timer.stop()
 
@@ -85,13 +88,14 @@ class ResumeMixin:
         """
         if resume_from_checkpoint is _FOLLOW_THE_FLAG:
             resume_from_checkpoint = self.args.resume_from_checkpoint
+        self._mirroring = Mirroring(self.args)
         flags.refuse_unsupported(self.args)
         arguments.check_global_batch(self.args)
         keeping.check(self.args)
         flags.warn_inert(self.args)
         _warn_bypassed(self)
         with claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext():
-            located = resume.choose(self.args, resume_from_checkpoint)
+            located = resume.choose(self.args, self._mirroring.fetch(resume_from_checkpoint))
             self._stock_order = stock_order.inherited(self.args, located)
             with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
                 return super().train(None, *args, **kwargs)  # type: ignore[misc]
@@ -122,7 +126,8 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
     if flags.saves(trainer.args):
         io.prepare(trainer.args.output_dir)
     trainer._steering = Steering(trainer, loop, io, loader, resumed)
-    return trainer._steering.run(host_loop)
+    with trainer._mirroring.training(io, trainer.state):
+        return trainer._steering.run(host_loop)
 
 
 def _warn_bypassed(trainer: Any) -> None:

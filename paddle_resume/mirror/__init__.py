@@ -1,0 +1,1 @@
+"""A copy of a run's checkpoints in an object store."""
