@@ -9,6 +9,7 @@ from paddle_resume.errors import (
     DamagedCheckpointError,
     IncompatibleCheckpointError,
     MirrorError,
+    Preempted,
     SaveError,
     UnsupportedError,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "DamagedCheckpointError",
     "IncompatibleCheckpointError",
     "MirrorError",
+    "Preempted",
     "Restored",
     "ResumeArguments",
     "ResumeMixin",
