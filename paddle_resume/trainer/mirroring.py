@@ -9,7 +9,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
 
-from paddle_resume.errors import MirrorError, unsupported
+from paddle_resume.errors import MirrorError, Preempted, unsupported
 from paddle_resume.log import logger
 from paddle_resume.mirror import address, restore
 from paddle_resume.mirror.address import Address
@@ -92,6 +92,13 @@ class Mirroring:
             self._begin(self._uploader, state)
         try:
             yield
+        except Preempted:
+            # The scheduler must still get the status that it requeues on.
+            try:
+                self._finish()
+            except MirrorError as error:
+                logger.error(str(error))
+            raise
         except Exception:
             # The other ranks may be anywhere, so no collective.
             if self._uploader:

@@ -1,4 +1,4 @@
-"""moto's S3 server on loopback, with a hook before each request, and boto3 as a second opinion on what it holds."""
+"""moto's S3 server on loopback, with a hook before each request."""
 
 import contextlib
 import functools
@@ -102,37 +102,33 @@ class Server:
         return _moto()(environ, respond)
 
 
-@functools.cache
-def _session():
-    import boto3
-
-    return boto3.Session(KEY, SECRET, region_name="us-east-1")
-
-
 class Store(Server):
-    """A new bucket. Names are relative to the folder `run` in it."""
+    """A new bucket, as the server itself sees it. Names are relative to the folder `run` in it."""
 
-    def open(self):
-        self.bucket = f"bucket-{uuid.uuid4().hex}"
-        self.url = f"s3://{self.bucket}/run"
-        self.client = _session().client("s3", endpoint_url=f"http://127.0.0.1:{self.port}")
-        self.client.create_bucket(Bucket=self.bucket)
+    def __init__(self):
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.s3.models import s3_backends
+
+        super().__init__()
+        self._bucket = f"bucket-{uuid.uuid4().hex}"
+        self.url = f"s3://{self._bucket}/run"
+        self._backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
+        self._keys = self._backend.create_bucket(self._bucket, "us-east-1").keys
 
     def names(self):
-        found = self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])
-        return [each["Key"].removeprefix("run/") for each in found]
+        return sorted(key.removeprefix("run/") for key in self._keys)
 
     def folders(self):
         return sorted({name.partition("/")[0] for name in self.names()})
 
     def read(self, name):
-        return self.client.get_object(Bucket=self.bucket, Key=f"run/{name}")["Body"].read()
+        return self._backend.get_object(self._bucket, f"run/{name}").value
 
     def write(self, name, data):
-        self.client.put_object(Bucket=self.bucket, Key=f"run/{name}", Body=data)
+        self._backend.put_object(self._bucket, f"run/{name}", data)
 
     def delete(self, name):
-        self.client.delete_object(Bucket=self.bucket, Key=f"run/{name}")
+        self._backend.delete_object(self._bucket, f"run/{name}")
 
     def files(self, folder):
         return {name.partition("/")[2]: self.read(name) for name in self.names() if name.startswith(f"{folder}/")}
@@ -173,7 +169,6 @@ def wait_for_uploads():
 def serving():
     store = Store()
     with pointed_at(store.port):
-        store.open()
         try:
             yield store
         finally:

@@ -1,4 +1,4 @@
-"""Resuming from a store and looking into it. boto3 fills it."""
+"""Resuming from a store and looking into it."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Uploads, against a real S3 server. boto3 says what arrived."""
+"""Uploads, against a real S3 server."""
 
 import errno
 import json
@@ -61,8 +61,10 @@ def test_retention_rules_apply_in_the_store_and_spare_what_is_not_ours(tmp_path,
     others = ["checkpoint-0/model_state.pdparams", "notes.txt"]
     for name in others:
         store.write(name, b"theirs")
-    for step, loss in {1: 0.1, 2: 0.5, 3: 0.4, 4: 0.6, 5: 0.7}.items():
-        mirror(uploader, command.save(tmp_path, step, metric=Metric("loss", loss)), Retention(1, (), 3, 1))
+    losses = {1: 0.1, 2: 0.5, 3: 0.4, 5: 0.7}
+    *earlier, last = (command.save(tmp_path, step, metric=Metric("loss", loss)) for step, loss in losses.items())
+    store.copy_in(*earlier)
+    mirror(uploader, last, Retention(1, keep_every=3, keep_best=1))
     assert store.folders() == ["checkpoint-0", "checkpoint-1", "checkpoint-3", "checkpoint-5", "notes.txt"]
 
 

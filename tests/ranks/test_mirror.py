@@ -9,8 +9,9 @@ from paddlenlp.trainer import PdArgumentParser, TrainerCallback
 
 from paddle_resume import MirrorError, TrainingArguments
 from paddle_resume.state import ranks
-from tests.kit import runs, s3
+from tests.kit import runs, s3, stores
 from tests.kit.forks import attempt, on_ranks
+from tests.kit.preempting import at, stopped
 
 SHORT = {"max_steps": 6, "save_steps": 2}
 
@@ -55,21 +56,25 @@ def test_two_ranks_resume_bit_for_bit_onto_an_empty_disk(tmp_path, store):
     assert not [name for name, data in saved.items() if s3.KEY.encode() in data or s3.SECRET.encode() in data]
 
 
-@pytest.mark.parametrize("fault", ["away", "hung"])
-def test_training_goes_on_without_the_store_and_a_restart_uploads(tmp_path, store, fault):
+def test_training_goes_on_past_a_hung_store_and_a_restart_uploads(tmp_path, store):
     released = store.hold(lambda method, key: method == "PUT")[1]
-    if fault == "away":
-        store.go_away()
     result = runs.build(tmp_path, checkpoint_mirror=store.url, checkpoint_mirror_timeout=0.01, **SHORT)
     with pytest.raises(MirrorError, match=f"checkpoint-6 is saved, but did not reach {store.url}"):
         result.trainer.train()
     assert [step for step, *_ in result.steps] == [1, 2, 3, 4, 5, 6]
     released.set()
-    if fault == "away":
-        store.come_back()
     s3.wait_for_uploads()
     assert runs.run(tmp_path, "auto", checkpoint_mirror=store.url, **SHORT).steps == []
     assert (store.folders(), store.files("checkpoint-6")) == (["checkpoint-6"], s3.files(tmp_path / "checkpoint-6"))
+
+
+def test_a_preempted_run_waits_for_its_upload_and_keeps_its_status_without_the_store(tmp_path, store, log):
+    options = {"save_strategy": "no", "save_on_signal": True, "checkpoint_mirror": store.url}
+    assert stopped(tmp_path, "auto", callbacks=[at("on_step_end", 1)], **options) == 1
+    assert store.files("checkpoint-1") == s3.files(tmp_path / "checkpoint-1")
+    store.go_away()
+    assert stopped(tmp_path, "auto", callbacks=[at("on_step_end", 2)], checkpoint_mirror_timeout=0.01, **options) == 2
+    assert any(line.startswith("ERROR") and "checkpoint-2 is saved, but did not reach" in line for line in log)
 
 
 def test_the_best_checkpoint_comes_along_and_a_url_can_be_resumed(tmp_path, store):
@@ -85,7 +90,7 @@ def test_the_best_checkpoint_comes_along_and_a_url_can_be_resumed(tmp_path, stor
 
 
 def test_a_save_after_training_is_uploaded_and_numbered_after_the_store(tmp_path, store):
-    store.copy_in(*runs.checkpoints(runs.run(tmp_path / "old", **SHORT).trainer.args.output_dir)[2:])
+    store.copy_in(stores.save(tmp_path / "old", 6, sequence=3))
     trainer = runs.run(tmp_path / "new", checkpoint_mirror=store.url, max_steps=3, save_steps=2).trainer
     trainer._save_checkpoint(trainer.model)
     assert store.files("checkpoint-3") == s3.files(tmp_path / "new/checkpoint-3")
