@@ -58,10 +58,14 @@ class Mirroring:
             self._address = checked(args)
             if self._address and args.save_on_each_node:
                 raise unsupported("--save_on_each_node to a mirror", "Leave out one of the two flags.")
-            if self._address and ranks.rank() == 0:
-                self._uploader = Uploader(Bucket(self._address))
         if len(set(ranks.gather(self._address))) > 1:
             raise MirrorError("The ranks disagree on --checkpoint_mirror. Give all of them the same.")
+        if self._address:
+            # Importing s3fs can take seconds.
+            _on_rank_0(functools.partial(self._connect, self._address))
+
+    def _connect(self, mirror: Address) -> None:
+        self._uploader = Uploader(Bucket(mirror))
 
     def fetch(self, value: object) -> object:
         """Download what resume_from_checkpoint asks for. Returns the value that then stands for it."""

@@ -41,7 +41,7 @@ def test_two_ranks_resume_bit_for_bit_onto_an_empty_disk(tmp_path, store):
     def slow(method, key, environ):
         if method == "GET" and key.endswith(".safetensors") and not polled:
             (tmp_path / "polled").unlink(missing_ok=True)
-            polled.append(any(threading.Event().wait(0.02) or (tmp_path / "polled").exists() for _ in range(400)))
+            polled.append(any(threading.Event().wait(0.02) or (tmp_path / "polled").exists() for _ in range(6000)))
 
     store.hook = slow
     for unbroken, resumed, error in on_ranks(2, lose_the_machine, tmp_path, store.port, store.url):
