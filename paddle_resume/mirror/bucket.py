@@ -1,5 +1,6 @@
 """The few requests that are made of a store. All that goes wrong leaves here as a MirrorError without credentials."""
 
+import logging
 import os
 import re
 import time
@@ -42,6 +43,10 @@ class Bucket:
             kind = fsspec.get_filesystem_class("s3")
         except ImportError as error:
             raise MirrorError(f'{address} needs s3fs. Install it with pip install "paddle_resume[s3]".') from error
+        # At DEBUG they print each request's headers, which a script must then ask for by name.
+        for chatty in map(logging.getLogger, ("botocore", "aiobotocore")):
+            if chatty.level == logging.NOTSET:
+                chatty.setLevel(logging.WARNING)
         # botocore draws the pauses between its retries from `random`, which would shift the run's own numbers.
         config = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         config = config | {"retries": {"mode": "standard", "total_max_attempts": 1}}

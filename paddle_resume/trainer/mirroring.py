@@ -34,6 +34,8 @@ def checked(args: Any) -> Address | None:
     """The mirror, if there is one. A URL with credentials is refused here, before anything prints or saves it."""
     if address.is_url(value := getattr(args, "resume_from_checkpoint", None)):
         address.parse(value, "--resume_from_checkpoint")
+    if address.is_url(getattr(args, "output_dir", None)):
+        raise MirrorError("--output_dir must be a folder on a disk. Pass the URL as --checkpoint_mirror.")
     if not (isinstance(timeout := _timeout(args), int | float) and timeout > 0):
         raise MirrorError(f"--checkpoint_mirror_timeout must be a positive number of seconds, not {timeout!r}.")
     value = getattr(args, "checkpoint_mirror", None)

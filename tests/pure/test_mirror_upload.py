@@ -160,7 +160,8 @@ def test_a_store_that_goes_away_in_mid_upload_gets_the_newest_when_it_is_back(tm
     assert (store.folders(), store.files(newest.name)) == ([newest.name], files(newest))
 
 
-def test_errors_quote_no_credentials(store, monkeypatch):
+def test_errors_and_logs_quote_no_credentials(store, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
     monkeypatch.setenv("AWS_SESSION_TOKEN", token := "dummy-token-of-the-tests")
 
     def quote(method, key, environ):
@@ -172,6 +173,7 @@ def test_errors_quote_no_credentials(store, monkeypatch):
     monkeypatch.setitem(sys.modules["fsspec"].config.conf["s3"], "endpoint_url", "http://a:hush@127.0.0.1:no-port")
     with pytest.raises(MirrorError, match=r"127\.0\.0\.1") as away:
         Bucket(address.parse(store.url, "url")).objects()
+    assert s3.KEY not in caplog.text
     for error in (refused.value, away.value):
         assert error.__context__ is None
         text = "".join(traceback.format_exception(error, limit=0))

@@ -102,6 +102,7 @@ def test_a_save_after_training_is_uploaded_and_numbered_after_the_store(tmp_path
     [
         ("--checkpoint_mirror", "s3://key:hush@bucket/run", "credentials"),
         ("--resume_from_checkpoint", "s3://key:hush@bucket/run", "credentials"),
+        ("--output_dir", "s3://key:hush@bucket/run", "as --checkpoint_mirror"),
         ("--checkpoint_mirror_timeout", "nan", "positive number"),
     ],
 )
