@@ -18,6 +18,7 @@ from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
 from paddle_resume.trainer import arguments, clock, flags, host, keeping, relay, resume, schedule, stock_order, watch
 from paddle_resume.trainer.host import HostTrainer
+from paddle_resume.trainer.mirroring import Mirroring
 from paddle_resume.trainer.signals import Signals
 from paddle_resume.trainer.steering import Steering
 
@@ -31,6 +32,7 @@ class _Hooks(HostTrainer):
     _signals: Signals
     _clock = staticmethod(clock.since_start)
     _stock_order: Inherited | None = None  # set if the run began under the stock Trainer
+    _mirroring: Mirroring
     _host_scheduler: tuple[Any, int] | None = None  # the last that the host made, and for how many steps
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -57,6 +59,7 @@ class _Hooks(HostTrainer):
         if self._steering is None:
             raise CheckpointError("There is no checkpoint to save before train(). save_model() saves the weights.")
         self.runtime_timer.start("checkpoint saving time")
+        self._mirroring.before_save()
         self._steering.save(metrics)
         self.runtime_timer.stop()
 
@@ -88,6 +91,7 @@ class ResumeMixin:
         """
         if resume_from_checkpoint is _FOLLOW_THE_FLAG:
             resume_from_checkpoint = self.args.resume_from_checkpoint
+        self._mirroring = Mirroring(self.args)
         flags.refuse_unsupported(self.args)
         arguments.check_global_batch(self.args)
         keeping.check(self.args)
@@ -99,7 +103,7 @@ class ResumeMixin:
             self._signals.caught() if getattr(self.args, "save_on_signal", False) else contextlib.nullcontext(),
             claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext(),
         ):
-            located = resume.choose(self.args, resume_from_checkpoint)
+            located = resume.choose(self.args, self._mirroring.fetch(resume_from_checkpoint))
             self._stock_order = stock_order.inherited(self.args, located)
             with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
                 return super().train(None, *args, **kwargs)  # type: ignore[misc]
@@ -130,7 +134,8 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
     if flags.saves(trainer.args):
         io.prepare(trainer.args.output_dir)
     trainer._steering = Steering(trainer, loop, io, loader, resumed)
-    return trainer._steering.run(host_loop)
+    with trainer._mirroring.training(io, trainer.state):
+        return trainer._steering.run(host_loop)
 
 
 def _warn_bypassed(trainer: Any) -> None:
