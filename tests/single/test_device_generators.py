@@ -6,7 +6,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_resume import ShardingIO
 from paddle_resume.data.cursor import Batching
-from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.data.loader import ResumableLoader, look_into
 from tests.kit import data, models
 
 
@@ -64,7 +64,8 @@ def test_data_is_read_with_the_cpu_as_the_current_device(monkeypatch):
     monkeypatch.setattr(paddle.device, "get_device", lambda: devices[-1])
     monkeypatch.setattr(paddle.device, "set_device", devices.append)
     loader = paddle.io.DataLoader(data.Points(2), collate_fn=lambda samples: devices[-1])
-    assert [(seen, devices[-1]) for seen in ResumableLoader(loader, Batching(1), 0)] == [("cpu", "gpu:1")] * 2
+    resumable = ResumableLoader(loader, *look_into(loader, Batching(1), 0))
+    assert [(seen, devices[-1]) for seen in resumable] == [("cpu", "gpu:1")] * 2
 
 
 def test_a_stream_that_was_added_to_the_tracker_in_mid_run_comes_back(tmp_path):
