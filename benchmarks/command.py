@@ -13,7 +13,8 @@ def measure(*words: object) -> tuple[float, float]:
     """Seconds, and the most resident MB."""
     started = time.monotonic()
     command = [sys.executable, "-m", "paddle_resume", *map(str, words)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    # An installed package has its bytecode.
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""})
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in (0, int(words[0] == "diff")):

@@ -118,5 +118,7 @@ def job(count, work, *, meanwhile=None, grace=0.3, timeout=240):
                     if statuses[pid]:
                         deadline = min(deadline, time.monotonic() + (grace if statuses[pid] < 0 else 30))
             time.sleep(0.005)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pids[0], signal.SIGKILL)  # the ranks' own children
         outcomes = [pickle.loads(data) if path.exists() and (data := path.read_bytes()) else None for path in paths]
     return [Ended(statuses[pid], outcome) for pid, outcome in zip(pids, outcomes, strict=True)]
