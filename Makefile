@@ -13,14 +13,17 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo bench bench-scale test test-kills test-moves test-quick lint lock
+.PHONY: demo bench bench-scale test test-kills test-long test-moves test-quick lint lock
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
 export DEVICE
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not long"
+
+test-long: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m long
 
 test-kills: $(VENV)/.installed
 	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/ranks/test_kills.py tests/ranks/test_restarts.py

@@ -1,6 +1,6 @@
 """SIGKILL at the file-system operations of a save, a rotation and a replacement, in a real Trainer.
 
-One process is killed at every operation. Of those on two ranks, `make test` takes a sample, and
+One process is killed at every operation. Of those on two ranks, `make test-long` takes a sample, and
 `make test-kills` all.
 """
 
@@ -18,6 +18,8 @@ from paddlenlp import trainer as stock
 from paddle_resume.store import tensor_file
 from tests.kit.forks import in_new_process, job
 from tests.kit.runs import assert_exact, run
+
+pytestmark = pytest.mark.long
 
 OPTIONS = {"max_steps": 4, "save_total_limit": 1, "sharding": "stage1"}
 # (ranks, whose operations are counted, whether all ranks die with it, async)

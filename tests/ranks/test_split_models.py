@@ -18,6 +18,8 @@ from tests.kit.layouts import (
 )
 from tests.kit.parallel_models import Chain, Gated, PerToken
 
+pytestmark = pytest.mark.long
+
 ONE, TENSOR_2, PIPE = (LAYOUTS[name] for name in ("one process", "tensor", "pipeline"))
 TENSOR_4 = Layout(4, {"tensor_parallel_degree": 4})
 PIPE_3 = Layout(3, PIPE.flags | {"pipeline_parallel_degree": 3, "gradient_accumulation_steps": 6})
