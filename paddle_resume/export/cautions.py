@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from paddle_resume.errors import listed
 from paddle_resume.offline import contents
 from paddle_resume.plan.pieces import Piece
+from paddle_resume.store.arrays import far_apart
 from paddle_resume.store.checkpoint import Checkpoint
 
 
@@ -30,10 +30,9 @@ def on_weights(checkpoint: Checkpoint) -> list[str]:
 
 
 def _is_apart(checkpoint: Checkpoint, copy: Piece) -> bool:
-    """By more than the rounding of stages that each step their own copy."""
     for start in contents.chunks(copy):
         ours, first = (contents.elements(checkpoint, each).astype(float) for each in (start, replace(start, part="")))
-        return bool(np.abs(ours - first).max() > 0.1 * np.abs(first).max())
+        return far_apart(ours, first)
     return False
 
 

@@ -22,7 +22,7 @@ from paddle_resume.state import ranks, topology
 from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.tensors import Live
 from paddle_resume.state.training import TrainingState
-from paddle_resume.store.arrays import converted
+from paddle_resume.store.arrays import converted, far_apart
 from paddle_resume.store.checkpoint import Checkpoint
 
 _OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
@@ -180,7 +180,7 @@ class Fitting:
             if key.section == "model" and key.part == TIED and key not in wanted:
                 start = replace(saved.whole(), span=(0, min(saved.whole().nbytes // ITEM_SIZES[saved.dtype], 4096)))
                 copy, first = (self._floats(piece) for piece in (start, replace(start, part="")))
-                if np.abs(copy - first).max(initial=0) > 0.1 * np.abs(first).max(initial=0):
+                if far_apart(copy, first):
                     apart.append(key.name)
         if apart:
             logger.warning(

@@ -67,11 +67,6 @@ def code_of(tensor: paddle.Tensor, name: str) -> str:
     return _CODES[dtype]
 
 
-def code_of_array(array: NDArray[Any]) -> str:
-    # Paddle's own files hold bfloat16 as uint16.
-    return _CODES.get("bfloat16" if array.dtype == np.uint16 else array.dtype.name, array.dtype.name)
-
-
 def on_host(tensor: paddle.Tensor) -> bool:
     return bool(tensor.place.is_cpu_place())
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from paddle_resume.plan.geometry import Transfer, Window, transfers
-from paddle_resume.plan.pieces import ITEM_SIZES, Piece, Shape
+from paddle_resume.plan.geometry import Transfer, Window
+from paddle_resume.plan.pieces import ITEM_SIZES, Shape
 
 Bytes = NDArray[np.uint8]
 
@@ -28,14 +28,9 @@ def move(transfer: Transfer, source: Bytes, target: Bytes, dtype: str) -> None:
     _view(target, transfer.shape, transfer.target, width)[...] = _view(source, transfer.shape, transfer.source, width)
 
 
-def extract(data: Bytes, piece: Piece) -> Bytes:
-    """`piece`, out of the bytes of its whole tensor."""
-    if piece.is_whole:
-        return data
-    part = np.empty(piece.nbytes, np.uint8)
-    for transfer in transfers(piece.whole(), piece):
-        move(transfer, data, part, piece.dtype)
-    return part
+def far_apart(copy: NDArray[Any], first: NDArray[Any]) -> bool:
+    """Whether two copies of a tied weight differ by more than the rounding of stages that each step their own."""
+    return bool(np.abs(copy - first).max(initial=0) > 0.1 * np.abs(first).max(initial=0))
 
 
 def _view(data: Bytes, shape: Shape, window: Window, width: int) -> NDArray[Any]:

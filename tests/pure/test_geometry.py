@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paddle_resume.plan import geometry
 from paddle_resume.plan.geometry import coverage_fault
 from paddle_resume.plan.pieces import Box, Piece
 from paddle_resume.plan.places import Cut, Place, even_cut
@@ -44,6 +45,14 @@ def partitions(draw, shape):
     return pieces
 
 
+def moved_out(data, piece):
+    """`piece`, by our transfers from the bytes of its whole tensor."""
+    part = np.empty(piece.nbytes, np.uint8)
+    for transfer in geometry.transfers(piece.whole(), piece):
+        arrays.move(transfer, data, part, piece.dtype)
+    return part
+
+
 def cut_out(whole, piece):
     parts = [whole[tuple(slice(a, a + n) for a, n in zip(box.offset, box.shape, strict=True))] for box in piece.boxes]
     return np.concatenate(parts, piece.axis).reshape(-1)[slice(*piece.span)]
@@ -68,7 +77,7 @@ def test_any_cut_loads_from_any_other(data, shape):
 def test_a_piece_comes_out_of_a_whole_array(data, shape):
     whole = numbered(shape)
     for piece in data.draw(partitions(shape)):
-        assert arrays.extract(whole.reshape(-1).view(np.uint8), piece).tobytes() == cut_out(whole, piece).tobytes()
+        assert moved_out(whole.reshape(-1).view(np.uint8), piece).tobytes() == cut_out(whole, piece).tobytes()
 
 
 def test_columns_are_read_a_few_rows_at_a_time(tmp_path, monkeypatch):
@@ -88,7 +97,7 @@ def test_a_fused_weight_is_split_block_by_block(blocks, degree, unit, stacked):
         local = np.concatenate([np.split(part, degree, axis=1)[rank] for part in parts], axis=1)
         place = Place("w", local.shape).cut(even_cut(1, local.shape[1], rank, degree, blocks))
         piece = place.cut(Cut(0, 6, ((rows.start, rows.stop),))).piece("model", "I32")
-        assert arrays.extract(whole.reshape(-1).view(np.uint8), piece).tobytes() == local.tobytes()
+        assert moved_out(whole.reshape(-1).view(np.uint8), piece).tobytes() == local.tobytes()
 
 
 @given(st.data(), shapes)
