@@ -11,7 +11,7 @@ from paddlenlp.trainer.trainer_utils import IterableDatasetShard, has_length
 from paddle_resume.data import samplers, tail
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
 from paddle_resume.data.indexed import IndexedSource
-from paddle_resume.data.orders import ORDERS, described
+from paddle_resume.data.orders import ORDERS, PretrainingOrder, described
 from paddle_resume.data.replay import Replay
 from paddle_resume.data.streams import StreamSource
 from paddle_resume.errors import IncompatibleCheckpointError
@@ -59,7 +59,7 @@ class ResumableLoader:
 
     def check(self, cursor: Cursor, dataset_length: int | None, *, epoch_over: bool) -> None:
         """Raise unless this data can go on from a saved cursor."""
-        if None not in (dataset_length, self.dataset_length) and dataset_length != self.dataset_length:
+        if self.has_other_length(dataset_length) and self.resized(cursor) is None:
             raise IncompatibleCheckpointError(
                 f"The checkpoint was trained on a dataset of {dataset_length} samples, and this one has "
                 f"{self.dataset_length}, so its place in the data means nothing here. "
@@ -67,6 +67,19 @@ class ResumableLoader:
             )
         if cursor.order and not epoch_over:
             self._source.check(cursor)
+
+    def has_other_length(self, dataset_length: int | None) -> bool:
+        return None not in (dataset_length, self.dataset_length) and dataset_length != self.dataset_length
+
+    def resized(self, cursor: Cursor) -> Cursor | None:
+        """`cursor` in a dataset of this run's length. Only an order that never shuffles keeps its place there.
+
+        Pretraining scripts size their dataset by --max_steps and the global batch.
+        """
+        if cursor.kind != PretrainingOrder.kind or self.dataset_length is None:
+            return None
+        order = described(cursor.order).for_ranks(self.batching.world_size, self.dataset_length)
+        return replace(cursor, order=order.describe(), exhausted=False) if cursor.samples <= order.size else None
 
     def recounted(self, cursor: Cursor) -> Cursor:
         """`cursor` with the number of this run's batches that its samples make.

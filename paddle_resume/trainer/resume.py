@@ -16,7 +16,18 @@ from paddle_resume.state import ranks, rng
 from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
 from paddle_resume.store import catalog
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, best, callbacks, flags, host, request, schedule, stock_progress, translate
+from paddle_resume.trainer import (
+    arguments,
+    best,
+    callbacks,
+    flags,
+    host,
+    request,
+    schedule,
+    script_skip,
+    stock_progress,
+    translate,
+)
 from paddle_resume.trainer.progress import Progress
 
 
@@ -104,6 +115,8 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
         restored = replace(restored, metadata=restored.metadata | {"arguments": arguments_then})
     else:
         saved = _progress(restored)
+    if args.ignore_data_skip:
+        script_skip.take_over(trainer, loader, saved)
     known = {field.name for field in dataclasses.fields(trainer.state)}
     vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
     trainer.state.best_model_checkpoint = best.find(restored, Path(args.output_dir))

@@ -7,6 +7,8 @@ from paddle_resume.data import tail
 from paddle_resume.data.cursor import Cursor
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.data.orders import ORDERS
+from paddle_resume.log import logger
+from paddle_resume.state import ranks
 from paddle_resume.trainer import host
 from paddle_resume.trainer.progress import Mark, Progress, Queue
 
@@ -16,6 +18,8 @@ def translated(saved: Progress, loader: ResumableLoader, loop: host.Loop, *, sam
         saved = _on_these_ranks(saved, loop.args)
     if loop.args.ignore_data_skip:
         return _at_epoch_start(saved, loop)
+    if loader.has_other_length(saved.dataset_length):
+        return _in_other_steps(_in_resized_data(saved, loader), loader, loop)
     if saved.queue and not (same_seats and saved.batching == replace(loader.batching, rank=0)):
         return _in_other_steps(_before_queue(saved, saved.queue), loader, loop)
     if not _makes_the_same_steps(saved, loader, loop):
@@ -40,6 +44,20 @@ def _before_queue(saved: Progress, queue: Queue) -> Progress:
     mark = saved.mark or Mark(queue.cursor, {}, {}, saved.loss, saved.mean_loss)
     epoch_over = saved.epoch_over and queue.cursor.epoch == saved.cursor.epoch
     return replace(saved, mark=replace(mark, cursor=queue.cursor), queue=None, epoch_over=epoch_over)
+
+
+def _in_resized_data(saved: Progress, loader: ResumableLoader) -> Progress:
+    saved = _before_queue(saved, saved.queue) if saved.queue else saved
+    cursor = loader.resized(saved.resume_cursor)
+    if cursor is None or saved.resumes_in_next_epoch:
+        return saved
+    if ranks.rank() == 0:
+        logger.warning(
+            f"The dataset had {saved.dataset_length:,} samples, and now has {loader.dataset_length:,}. As in the stock "
+            f"Trainer, the run goes on after the first {cursor.samples:,}. If those are other samples than before, "
+            "this epoch loses or repeats some."
+        )
+    return replace(_from(saved, cursor, loader), epoch_over=False)
 
 
 def _at_epoch_start(saved: Progress, loop: host.Loop) -> Progress:

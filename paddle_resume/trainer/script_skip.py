@@ -1,0 +1,78 @@
+"""A script that finds its own place in a stream, as PaddleNLP's run_finetune.py does with --lazy.
+
+It calls `skip` on the dataset and sets ignore_data_skip. That leaves a stream which ends after one epoch, and its
+count of packed samples includes some that were only read ahead. So the skip is undone, and the cursor is used.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from paddlenlp.datasets import IterDataset
+
+from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.errors import IncompatibleCheckpointError
+from paddle_resume.log import logger
+from paddle_resume.state import ranks
+from paddle_resume.trainer import host
+from paddle_resume.trainer.progress import Progress
+
+_LAST_SKIP = "_paddle_resume_skip"
+_MOST_WRAPPERS = 8
+
+
+class _Skip(NamedTuple):
+    samples: int
+    data_before: Any
+
+
+def _note_skips() -> None:
+    """A skip drops the dataset's hold on its source."""
+    stock_skip = IterDataset.skip
+
+    @functools.wraps(stock_skip)
+    def skip(dataset: Any, n: int) -> Any:
+        setattr(dataset, _LAST_SKIP, _Skip(n, dataset.data))
+        return stock_skip(dataset, n)
+
+    IterDataset.skip = skip
+
+
+# At import, because the script skips before it makes its Trainer.
+_note_skips()
+
+
+def take_over(trainer: Any, loader: ResumableLoader, saved: Progress) -> None:
+    """Collective. If the script has skipped what the checkpoint consumed, undo that and clear ignore_data_skip."""
+    dataset = _skipped(trainer.train_dataset, _consumed(trainer.args, saved))
+    # With --distributed_dataloader, some ranks have no data.
+    skipped, fits = zip(*ranks.gather((dataset is not None, _fits(loader, saved))), strict=True)
+    if not (any(skipped) and all(fits)):
+        return
+    if dataset is not None:
+        dataset.data = vars(dataset).pop(_LAST_SKIP).data_before
+    trainer.args.ignore_data_skip = False
+    logger.info("The script skipped the consumed samples itself. The checkpoint's exact place is used instead.")
+
+
+def _consumed(args: Any, saved: Progress) -> int:
+    """As the script works it out. Any other skip is part of its data."""
+    by_steps = saved.step * host.batching(args).global_batch
+    return int((saved.trainer_state.get("trial_params") or {}).get("zero_padding_global_step", by_steps))
+
+
+def _skipped(dataset: Any, count: int) -> Any:
+    for _ in range(_MOST_WRAPPERS):
+        own = getattr(dataset, "__dict__", {})
+        if _LAST_SKIP in own:
+            return dataset if own[_LAST_SKIP].samples == count else None
+        dataset = own.get("data", own.get("dataset"))
+    return None
+
+
+def _fits(loader: ResumableLoader, saved: Progress) -> bool:
+    """Where the cursor does not, as with another number of workers, the script's skip is the best there is."""
+    try:
+        loader.check(saved.resume_cursor, saved.dataset_length, epoch_over=saved.resumes_in_next_epoch)
+    except IncompatibleCheckpointError:
+        return False
+    return True
