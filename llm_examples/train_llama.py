@@ -5,16 +5,15 @@
 Only the import of Trainer and TrainingArguments differs from a stock PaddleNLP script.
 """
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Optional
 
 import numpy as np
 import paddle
 from corpus import read_text
+from journal import Journal
 from numpy.typing import NDArray
-from paddlenlp.trainer import PdArgumentParser, TrainerCallback, set_seed
+from paddlenlp.trainer import PdArgumentParser, set_seed
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 from paddle_resume import Trainer, TrainingArguments, cpu_fleet
@@ -49,27 +48,6 @@ class Sequences(paddle.io.Dataset):
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, NDArray[np.int64]]:
     return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
-
-
-class Journal(TrainerCallback):
-    """Takes the sample numbers out of each batch, and writes them and the losses to a file for each rank."""
-
-    def __init__(self, folder: str | None, rank: int) -> None:
-        self.path = Path(folder, f"rank-{rank}.jsonl") if folder else None
-        if self.path:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-
-    def write(self, **entry: object) -> None:
-        if self.path:
-            with self.path.open("a") as file:
-                print(json.dumps(entry), file=file)
-
-    def on_load_data_end(self, args: Any, state: Any, control: Any, inputs: dict[str, Any], **kwargs: Any) -> None:
-        self.write(step=state.global_step + 1, samples=inputs.pop("sample").tolist())
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        if "loss" in logs:
-            self.write(step=state.global_step, loss=logs["loss"])
 
 
 def build_model(script: ScriptArguments) -> LlamaForCausalLM:
