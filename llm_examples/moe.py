@@ -25,7 +25,7 @@ class AverageExpertGradients(TrainerCallback):
     def on_optimizer_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         for parameter in model.parameters():
             if getattr(parameter, "no_sync", False):
-                parameter.grad.scale_(1 / args.world_size)
+                parameter.grad.detach().scale_(1 / args.world_size)
 
 
 def main() -> None:
