@@ -13,6 +13,7 @@ from paddle_resume.offline import choosing, contents, stock_files, summaries
 from paddle_resume.offline.summaries import Summary, lookup
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.stock.arrays import Array
+from paddle_resume.store import nodes
 from paddle_resume.store.checkpoint import Checkpoint
 
 _MAIN_ARGUMENTS = (
@@ -39,7 +40,10 @@ def inspect(path: Path, *, tensors: bool, arguments: bool) -> Report:
     data: dict[str, Any] = {"best": summary.best}
     data |= {"optimizer": None, "cursor": None, "parameters": None, "sizes": {}, "metadata": {}, "tensors": []}
     try:
-        data |= _details(Checkpoint(summary.path)) if summary.format == summaries.OURS else _stock_details(summary.path)
+        if summary.format == summaries.OURS:
+            data |= _details(Checkpoint(summary.path, nodes.held_in(summary.path)))
+        else:
+            data |= _stock_details(summary.path)
     except CheckpointError as fault:
         if summary.state == summaries.SOUND:
             summaries.set_fault(summary, fault)

@@ -25,7 +25,7 @@ def latest(run: Path, *, quick: bool) -> Report:
 def examined(path: Path, *, thorough: bool = False) -> Summary:
     """With the state that a resume would find."""
     summary = summaries.summarise(path)
-    must_read = thorough or names.DAMAGE_NOTE in catalog.contents(path)
+    must_read = thorough or catalog.has_damage_note(path)
     if summary.state == SOUND and must_read and (fault := choosing.obstacle(path, output.meter, thorough=True)):
         summaries.set_fault(summary, fault)
     return summary

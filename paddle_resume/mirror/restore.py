@@ -59,7 +59,7 @@ def _ranked(local: list[catalog.Entry], copies: list[Copy]) -> list[tuple[int, P
     for entry in reversed(local):
         if entry.sequence is not None:
             content = manifest.read(entry.path / names.MANIFEST, pieces=False)
-            number = max(number, entry.sequence, numbers.get(shelf.identity(content), 0))
+            number = max(number, entry.sequence, numbers.get(content.identity, 0))
             ranked.append((number, entry.path))
     return ranked[::-1]
 

@@ -9,8 +9,6 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
-
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket, Missing, Object
@@ -46,7 +44,7 @@ class Copy:
 
     @property
     def identity(self) -> str | None:
-        return identity(self.manifest) if self.manifest else None
+        return self.manifest.identity if self.manifest else None
 
     @property
     def is_sound(self) -> bool:
@@ -63,11 +61,6 @@ class Survey:
     @property
     def highest_sequence(self) -> int:
         return max((copy.sequence for copy in self.copies), default=0)
-
-
-def identity(content: Manifest) -> str:
-    """Equal for a checkpoint and its copy, whose sequence number may differ."""
-    return manifest.checksum(msgspec.json.encode([content.global_step, content.saved_at, content.files]))
 
 
 def is_folder_name(name: str) -> bool:

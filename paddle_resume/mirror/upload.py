@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from paddle_resume.errors import DamagedCheckpointError
 from paddle_resume.log import logger
 from paddle_resume.mirror.address import Address, stays_inside
-from paddle_resume.mirror.shelf import UNFINISHED, Shelf, Survey, identity
+from paddle_resume.mirror.shelf import UNFINISHED, Shelf, Survey
 from paddle_resume.store import commit, manifest, names
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import Manifest
@@ -35,7 +35,7 @@ class Upload:
         """Raises DamagedCheckpointError if the local checkpoint is damaged, gone or replaced."""
         bucket = self._shelf.bucket
         content = self._content = self._content or manifest.read(self.path / names.MANIFEST)
-        if twin := next((copy for copy in survey.copies if copy.is_sound and copy.identity == identity(content)), None):
+        if twin := next((copy for copy in survey.copies if copy.is_sound and copy.identity == content.identity), None):
             return twin.address
         with _pinned(self.path) as (source, files):
             self._check_unchanged(source, content)
@@ -57,7 +57,7 @@ class Upload:
         return bucket.address / folder
 
     def _check_unchanged(self, source: Path, content: Manifest) -> None:
-        if identity(manifest.read(source / names.MANIFEST, pieces=False)) != identity(content):
+        if manifest.read(source / names.MANIFEST, pieces=False).identity != content.identity:
             raise DamagedCheckpointError(f"{self.path} was replaced during its upload.")
 
     def _claim(self, survey: Survey) -> str:

@@ -16,7 +16,7 @@ from paddle_resume.stock import description, values
 from paddle_resume.stock.arrays import Array, parsing
 from paddle_resume.stock.placing import NotCoveredError
 from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
-from paddle_resume.store import catalog
+from paddle_resume.store import catalog, nodes
 from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import Stored
@@ -59,7 +59,7 @@ def check(path: Path, meter: Meter = silent, *, finite: bool = False) -> Finding
     if not catalog.is_ours(path):
         return _check_stock(path, meter, finite)
     try:
-        checkpoint = Checkpoint(path)
+        checkpoint = Checkpoint(path, nodes.held_in(path))
     except DamagedCheckpointError as fault:
         return Findings([Fault(str(fault), "manifest.json")])
     manifest = checkpoint.manifest

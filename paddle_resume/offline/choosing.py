@@ -36,7 +36,7 @@ def obstacle(path: Path, meter: Meter = silent, *, thorough: bool) -> DamagedChe
         return fault
     if fault:
         raise fault
-    must_read = thorough or os.path.lexists(path / names.DAMAGE_NOTE)
+    must_read = thorough or catalog.has_damage_note(path)
     return DamagedCheckpointError(problem) if must_read and (problem := checking.check(path, meter).obstacle) else None
 
 

@@ -1,6 +1,6 @@
 """Who writes which piece."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paddle_resume.errors import SaveError
 from paddle_resume.plan.geometry import coverage_fault
 from paddle_resume.plan.listings import Bundle, Listing, ambiguous_experts, identified
-from paddle_resume.plan.pieces import Piece
+from paddle_resume.plan.pieces import Piece, Section
 
 
 class Site(NamedTuple):
@@ -32,12 +32,14 @@ class Share:
 
     writes: dict[int, Piece] = field(default_factory=dict)
     compares: dict[int, Comparison] = field(default_factory=dict)
+    totals: Counter[Section] = field(default_factory=Counter)  # of distinct pieces on all nodes, if there are several
 
 
-def plan_writes(listings: Sequence[Listing], rank: int) -> Share:
+def plan_writes(listings: Sequence[Listing], rank: int, node: Collection[int] | None = None) -> Share:
     """Give each piece to one of its holders, with the bytes balanced over the ranks. Returns the share of `rank`.
 
-    Each rank checks the coverage of some of the tensors, so all must stop if one raises.
+    Each rank checks the coverage of some of the tensors, so all must stop if one raises. With `node`, the ranks that
+    share this one's disk, those write all that they hold, whatever other nodes have too.
     """
     starts: dict[Bundle, dict[int, int]] = defaultdict(dict)  # for each holder, where in its listing the bundle starts
     for holder, listing in enumerate(listings):
@@ -50,6 +52,8 @@ def plan_writes(listings: Sequence[Listing], rank: int) -> Share:
 
     # With sharding, nearly all bundles are private, and other ranks need only their size.
     share, loads = Share(), [0] * len(listings)
+    if node is not None:
+        share.totals.update(piece.section for piece in {piece for pieces in stored.values() for piece in pieces})
     repeated = _repeated(stored.values())
     homes: dict[Piece, dict[Bundle, int]] = defaultdict(dict)
     for bundle, pieces in stored.items():
@@ -78,7 +82,9 @@ def plan_writes(listings: Sequence[Listing], rank: int) -> Share:
             share.writes[site(piece, rank).position] = piece
     # The large ones go first, so that the small ones even things out.
     for size, piece, holders in sorted(replicas, key=lambda replica: -replica[0]):
-        writer = min(holders, key=loads.__getitem__)
+        if not (near := holders if node is None else [holder for holder in sorted(node) if holder in holders]):
+            continue
+        writer = min(near, key=loads.__getitem__)
         loads[writer] += size
         if rank in holders and all(bundle.may_drift for bundle in homes[piece]):
             share.compares[site(piece, rank).position] = Comparison(

@@ -2,6 +2,6 @@
 
 from paddle_resume.sharding_io.component import ShardingIO
 from paddle_resume.sharding_io.opened import Restored
-from paddle_resume.sharding_io.saving import Saved
+from paddle_resume.sharding_io.request import Saved
 
 __all__ = ["Restored", "Saved", "ShardingIO"]

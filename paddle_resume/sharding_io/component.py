@@ -7,9 +7,10 @@ from typing import Any
 
 from paddle_resume.errors import CheckpointError
 from paddle_resume.plan.layout import Layout
-from paddle_resume.sharding_io import loading
+from paddle_resume.sharding_io import finding, loading
 from paddle_resume.sharding_io.opened import Restored
-from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Request, Saved, Saver
+from paddle_resume.sharding_io.request import Request, Saved
+from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Saver
 from paddle_resume.state.training import TrainingState
 from paddle_resume.store.catalog import clean_path
 from paddle_resume.store.locate import Located
@@ -20,7 +21,8 @@ class ShardingIO:
     """Checkpoints of a model, its optimizer, scheduler and loss scaler, and the random generators.
 
     Pass the model and the optimizer as Fleet wrapped them. Every rank must make the same calls in
-    the same order; if one fails, all raise. `timeout` is how many seconds a save may take.
+    the same order; if one fails, all raise. `timeout` is how many seconds a save may take. With
+    `save_on_each_node`, ranks need not share a disk: each node saves to its own, and a load fetches from peers.
     """
 
     def __init__(
@@ -31,12 +33,14 @@ class ShardingIO:
         lr_scheduler: Any = None,
         scaler: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
+        save_on_each_node: bool = False,
     ) -> None:
         if not timeout > 0:
             raise CheckpointError(f"The checkpoint timeout must be a positive number of seconds, not {timeout}.")
         self._state = TrainingState(model, optimizer, lr_scheduler, scaler)
         self.layout: Layout = self._state.layout
-        self._saver = Saver(self._state, timeout)
+        self._each_node = bool(save_on_each_node)
+        self._saver = Saver(self._state, timeout, each_node=self._each_node)
 
     def prepare(self, output_dir: str | os.PathLike[str]) -> None:
         """Lock `output_dir`, check that all ranks can write to it, and clear away what a killed save left.
@@ -44,6 +48,10 @@ class ShardingIO:
         The first save does this too. Call it earlier to learn of a fault before training.
         """
         self._saver.prepare(clean_path(output_dir))
+
+    def number_after(self, sequence: int) -> None:
+        """Give later saves a higher sequence number than this, which is taken elsewhere. Rank 0's counts."""
+        self._saver.least_sequence = sequence
 
     def reserve(self, *, weights_only: bool = False) -> None:
         """Get the plan and the memory for background saves ready. Call it after the first optimizer step."""
@@ -82,7 +90,7 @@ class ShardingIO:
             keep_best: Also keep this many with the best `metric`.
             metric: A name and this checkpoint's value, such as ("loss", 0.5). Rank 0's is saved.
             greater_is_better: Whether the best value is the highest.
-            write_files: Called on rank 0 with a folder, to add files to the checkpoint.
+            write_files: Called on one rank of each disk with a folder, to add files to the checkpoint.
         """
         request = Request(
             run=clean_path(output_dir),
@@ -144,5 +152,7 @@ class ShardingIO:
         """
         self.wait()
         if not isinstance(path, Located):
-            path = loading.find(clean_path(path), weights_only=weights_only, missing_ok=missing_ok)
+            path = finding.find(
+                clean_path(path), weights_only=weights_only, missing_ok=missing_ok, each_node=self._each_node
+            )
         return loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)

@@ -93,9 +93,7 @@ class Fitting:
         judge(misfit, self._checkpoint.path, "model", "Build the model that saved it.", strict=self._strict)
         if optimizer:
             lives += self._fit_optimizer(optimizer, weights)
-        with ranks.together():
-            if ranks.rank() == 0:
-                self._warn_of_untied(weights)
+        self._warn_of_untied(weights)
 
         fit = Fit(missing=misfit.missing, untrained=self._untrained(optimizer) if optimizer else set())
         for live in lives:
@@ -125,8 +123,7 @@ class Fitting:
             whole_parameters = not any(key.name in both for key in misfit.missing + misfit.surplus)
             advice = _FUSION_ADVICE * (self._state.sharding.fuses_state and bool(misfit.missing)) + _OPTIMIZER_ADVICE
             judge(misfit, path, "optimizer", advice, strict=self._strict, forgivable=whole_parameters)
-            with ranks.together():
-                self._check_shared_counters(lives)
+            self._check_shared_counters(lives)
         return lives
 
     def _check_kind(self, optimizer: OptimizerState) -> None:
@@ -138,15 +135,17 @@ class Fitting:
             logger.warning(f"The optimizer has changed: {change}. Its state is taken over if the slots are the same.")
 
     def _check_shared_counters(self, lives: Sequence[Live]) -> None:
-        """With tensor fusion, the parameters of one buffer have one step count."""
+        """Collective. With tensor fusion, the parameters of one buffer have one step count."""
         sharers = defaultdict(list)
         for live in lives:
             if piece := self._saved.source(self._identified(live.piece)):
                 sharers[id(live.tensor)].append(piece)
-        for first, *others in sharers.values():
-            value = self._checkpoint.read(first).tobytes() if others else b""
-            for other in others:
-                if self._checkpoint.read(other).tobytes() != value:
+        shared = [pieces for pieces in sharers.values() if len(pieces) > 1]
+        self._checkpoint.fetch(piece for pieces in shared for piece in pieces)
+        with ranks.together():
+            for first, *others in shared:
+                value = self._checkpoint.read(first).tobytes()
+                if other := next((each for each in others if self._checkpoint.read(each).tobytes() != value), None):
                     line = f"{first.key} and {other.key} differ, and tensor fusion keeps one value for both"
                     raise _refusal(self._checkpoint.path, "optimizer", [line], "Resume without tensor fusion.")
 
@@ -173,15 +172,16 @@ class Fitting:
         return untrained
 
     def _warn_of_untied(self, needed: list[Piece]) -> None:
-        """A model that initialises its weights after Fleet has tied them trains two different ones."""
+        """Collective. A model that initialises its weights after Fleet has tied them trains two different ones."""
         wanted = {piece.key for piece in needed}
-        apart = []
-        for key, saved in self._saved.tensors.items():
+        pairs = []
+        for key, saved in self._saved.tensors.items() if ranks.rank() == 0 else ():
             if key.section == "model" and key.part == TIED and key not in wanted:
                 start = replace(saved.whole(), span=(0, min(saved.whole().nbytes // ITEM_SIZES[saved.dtype], 4096)))
-                copy, first = (self._floats(piece) for piece in (start, replace(start, part="")))
-                if far_apart(copy, first):
-                    apart.append(key.name)
+                pairs.append((start, replace(start, part="")))
+        self._checkpoint.fetch(piece for pair in pairs for piece in pair)
+        with ranks.together():
+            apart = [copy.name for copy, first in pairs if far_apart(self._floats(copy), self._floats(first))]
         if apart:
             logger.warning(
                 f"The pipeline's stages held different values for the tied {listed(apart)}. This layout has one copy, "

@@ -1,15 +1,16 @@
 """Loading: read, plan, restore."""
 
-import functools
+import contextlib
+import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, listed
+from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.log import logger
 from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.pieces import Key, Piece
-from paddle_resume.sharding_io import foreign
+from paddle_resume.sharding_io import foreign, holdings
 from paddle_resume.sharding_io.fitting import Fitting
 from paddle_resume.sharding_io.opened import Opened, Restored
 from paddle_resume.sharding_io.reading import read_tensors
@@ -20,13 +21,7 @@ from paddle_resume.state.training import REQUIRED_VALUES, RNG, TrainingState
 from paddle_resume.stock import folders
 from paddle_resume.store import catalog, values
 from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.locate import Located, locate
-
-
-def find(path: Path, *, weights_only: bool, missing_ok: bool, hint: Path | None = None) -> Located:
-    """Rank 0 looks, so that all ranks reach one decision."""
-    look = functools.partial(locate, path, weights_only=weights_only, missing_ok=missing_ok, hint=hint)
-    return ranks.from_first(look)
+from paddle_resume.store.locate import Located
 
 
 def load(
@@ -44,15 +39,22 @@ def load(
         state.sharding.settle()
         with ranks.together():
             state.sharding.prepare_load()
-    for path in located.paths:
+
+    def restore(opened: Opened) -> Restored:
+        return _restore(state, opened, weights_only, strict, check, touched)
+
+    for path, identity in itertools.zip_longest(located.paths, located.identities):
+        # Of a save on several disks, only a rank that finds damage on its own takes a note.
+        takes_notes = ranks.rank() == 0 and identity is None
         try:
-            opened = (foreign.opened if path in located.stock else _opened)(state, path, weights_only=weights_only)
-            restored = _restore(state, opened, weights_only, strict, check, touched)
-            if ranks.rank() == 0 and not weights_only:
+            if identity:
+                return _from_disks(state, path, identity, weights_only, restore)
+            restored = restore(_from_folder(state, path, located, weights_only))
+            if takes_notes and not weights_only:
                 catalog.note_damage(path, None)
             return restored
         except DamagedCheckpointError as fault:
-            if ranks.rank() == 0 and not located.foreign:
+            if takes_notes and not located.foreign:
                 catalog.note_damage(path, fault)
             if located.run is None:
                 advice = f'Pass another checkpoint, or {path.parent} or "auto" to take the newest sound one.'
@@ -64,19 +66,52 @@ def load(
     return None
 
 
-def _opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
-    """Collective."""
+def _from_folder(state: TrainingState, path: Path, located: Located, weights_only: bool) -> Opened:
+    """Collective. A folder that every rank reads."""
+    if located.identities:
+        holdings.check_stock_is_everywhere(path)
+    seeing = ranks.gather(os.path.isdir(path))
+    if seeing[0] and (blind := [rank for rank, sees in enumerate(seeing) if not sees]):
+        raise CheckpointNotFoundError(
+            f"Rank {listed(blind)} cannot see {path}. Put it on a disk that all ranks share, or pass "
+            "--save_on_each_node true, with which ranks get it from each other."
+        )
+    if path in located.stock:
+        return foreign.opened(state, path, weights_only=weights_only)
     with ranks.together():
         checkpoint = Checkpoint(path)
-        manifest = checkpoint.manifest
-        if state.optimizer_state() and not weights_only and manifest.optimizer is None:
-            raise folders.only_weights(path)
         if ranks.rank() == 0:
             checkpoint.check_sizes()
             if state.model.adapter_only:
                 # It may hold base weights that an older checkpoint would not overwrite. Adapters are small.
                 checkpoint.check_bytes()
-        saved = {} if weights_only else _read_values(checkpoint, state.layout)
+    return _opened(state, checkpoint, weights_only)
+
+
+def _from_disks(
+    state: TrainingState, path: Path, identity: str, weights_only: bool, restore: Callable[[Opened], Restored]
+) -> Restored:
+    """Collective. Damage that a read finds may be in pieces that another node has too."""
+    if not state.model.adapter_only:
+        checkpoint = holdings.opened(path, identity, thoroughly=False)
+        with contextlib.suppress(DamagedCheckpointError):
+            return restore(_opened(state, checkpoint, weights_only))
+    return restore(_opened(state, holdings.opened(path, identity, thoroughly=True), weights_only))
+
+
+def _opened(state: TrainingState, checkpoint: Checkpoint, weights_only: bool) -> Opened:
+    """Collective."""
+    path, manifest = checkpoint.path, checkpoint.manifest
+    with ranks.together():
+        if state.optimizer_state() and not weights_only and manifest.optimizer is None:
+            raise folders.only_weights(path)
+        chosen = [] if weights_only else _own_values(checkpoint, state.layout)
+    checkpoint.fetch(chosen)
+    with ranks.together():
+        saved = {
+            piece.name: values.decode(checkpoint.read(piece).data, f"{piece.name} in {path}", from_raw)
+            for piece in chosen
+        }
     extra = {name.removeprefix(EXTRA): value for name, value in saved.items() if name.startswith(EXTRA)}
     restored = Restored(path, manifest.global_step, manifest.layout, manifest.metadata, extra)
     differed = {piece.name for piece in checkpoint.pieces("state") if piece.rank is not None}
@@ -123,7 +158,7 @@ def _restore(
     return restored
 
 
-def _read_values(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
+def _own_values(checkpoint: Checkpoint, layout: Layout) -> list[Piece]:
     was = checkpoint.manifest.layout
     same_seats, keeps_streams = was.seats == layout.seats, generators.keeps_streams(was, layout)
     chosen: dict[str, Piece] = {}
@@ -134,7 +169,4 @@ def _read_values(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
             chosen[piece.name] = piece
     if missing := [name for name in REQUIRED_VALUES if name not in chosen]:
         raise DamagedCheckpointError(f"{checkpoint.path} lacks {listed(missing)}.")
-    return {
-        name: values.decode(checkpoint.read(piece).data, f"{name} in {checkpoint.path}", from_raw)
-        for name, piece in chosen.items()
-    }
+    return list(chosen.values())

@@ -1,7 +1,9 @@
 """The ranks' agreement on who writes what in a save."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -12,9 +14,21 @@ from paddle_resume.plan import listings
 from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.plan.writes import Share, Site, copies_to_write, plan_writes
+from paddle_resume.sharding_io.disks import Disk
 from paddle_resume.state import ranks
 from paddle_resume.state.tensors import Live, host_bytes
 from paddle_resume.store.tensor_file import Payload
+
+SPARE_BYTES = 64 << 20  # of all ranks together
+
+
+class Assignment(NamedTuple):
+    """What one rank writes."""
+
+    tensors: list[Live]
+    values: list[Payload]
+    total: int = 0  # on several disks: the distinct pieces of the whole save
+    has_all_weights: bool = True  # the rank's disk
 
 
 def exchanged(listing: listings.Listing) -> list[list[listings.Bundle]]:
@@ -28,6 +42,7 @@ class Planner:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._pieces: list[Piece] | None = None
+        self._disk: Disk | None = None
         self._order: list[int] = []  # of the rank's tensors in its listing
         self._share = Share()
         self._warned = False
@@ -39,15 +54,15 @@ class Planner:
         # Nor does anything average the gradients of a weight that tensor parallel leaves whole.
         return self._layout.tensor_parallel > 1 and not live.piece.boxes
 
-    def share(self, lives: list[Live], blobs: dict[str, bytes]) -> tuple[list[Live], list[Payload]]:
-        """The tensors and the encoded values that this rank writes."""
+    def share(self, lives: list[Live], blobs: dict[str, bytes], disk: Disk) -> Assignment:
+        """Collective. Each disk gets one copy of all that its ranks hold."""
         pieces = [live.piece for live in lives]
-        if any(ranks.gather(pieces != self._pieces)):
+        if any(ranks.gather((pieces, disk) != (self._pieces, self._disk))):
             listing, order = listings.bundled(pieces, list(map(self._may_drift, lives)))
             everyones = exchanged(listing)
             with ranks.together():
-                share = plan_writes(everyones, ranks.rank())
-            self._pieces, self._order, self._share = pieces, order, share
+                share = plan_writes(everyones, ranks.rank(), disk.members if disk.count > 1 else None)
+            self._pieces, self._disk, self._order, self._share = pieces, disk, order, share
         lives = [lives[at] for at in self._order]
 
         all_digests, all_named = zip(*ranks.gathered(lambda: self._digests(lives, blobs)), strict=True)
@@ -63,7 +78,14 @@ class Planner:
         chosen.sort(key=lambda choice: self._order[choice[0]])
         tensors = [lives[position]._replace(piece=piece) for position, piece in chosen]
         self._warn_of_drift(tensors)
-        return tensors, list(_values(blobs, all_named))
+        payloads, value_count = _values(blobs, all_named, disk)
+        if disk.count == 1:
+            return Assignment(tensors, payloads)
+        own = sum(live.piece.rank is not None for live in tensors)
+        weights = sum(live.piece.rank is None and live.piece.section == "model" for live in tensors)
+        counts, totals = ranks.gather((own, weights)), self._share.totals
+        total = totals.total() + sum(own for own, _ in counts) + value_count
+        return Assignment(tensors, payloads, total, sum(counts[rank][1] for rank in disk.members) == totals["model"])
 
     def _digests(self, lives: list[Live], blobs: dict[str, bytes]) -> tuple[Sequence[int], dict[str, int]]:
         digests = array("Q", [0]) * (max(self._share.compares, default=-1) + 1)
@@ -83,9 +105,30 @@ class Planner:
             )
 
 
-def _values(blobs: dict[str, bytes], digests: Sequence[dict[str, int]]) -> Iterator[Payload]:
-    for name, blob in blobs.items():
-        first = next((rank, held[name]) for rank, held in enumerate(digests) if name in held)
-        for owner in copies_to_write(ranks.rank(), digests[ranks.rank()][name], first, first):
+def _values(blobs: dict[str, bytes], digests: Sequence[dict[str, int]], disk: Disk) -> tuple[list[Payload], int]:
+    """Collective. The values that this rank writes, and how many distinct ones the save has."""
+    holders: dict[tuple[str, int | None], list[int]] = defaultdict(list)  # by name, and whose own copy it is
+    common: dict[str, int] = {}
+    for rank, held in enumerate(digests):
+        for name, digest in held.items():
+            holders[name, None if common.setdefault(name, digest) == digest else rank].append(rank)
+    spares = _spares(blobs, digests) if disk.count > 1 else {}
+    members, payloads = set(disk.members), []
+    for (name, owner), ranks_with_it in holders.items():
+        if (writer := next((rank for rank in ranks_with_it if rank in members), None)) is None:
+            blob = spares.get(digests[ranks_with_it[0]][name]) if disk.is_led_here else None
+        else:
+            blob = blobs[name] if writer == ranks.rank() else None
+        if blob is not None:
             data = np.frombuffer(blob, np.uint8)
-            yield Payload(Piece("state", name, "U8", data.shape, rank=owner), data.view)
+            payloads.append(Payload(Piece("state", name, "U8", data.shape, rank=owner), data.view))
+    return payloads, len(holders)
+
+
+def _spares(blobs: dict[str, bytes], digests: Sequence[dict[str, int]]) -> dict[int, bytes]:
+    """Collective. The values that differ between ranks, by digest. With them, a node can stand in for a lost one."""
+    own = digests[ranks.rank()]
+    differing = {blob for name, blob in blobs.items() if any(held.get(name) != own[name] for held in digests)}
+    if sum(ranks.gather(sum(map(len, differing)))) > SPARE_BYTES:
+        return {}
+    return {xxhash.xxh3_64_intdigest(blob): blob for blob in set().union(*ranks.gather(differing))}

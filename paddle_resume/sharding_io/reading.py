@@ -11,6 +11,7 @@ import xxhash
 from paddle_resume.plan.listings import kind_of
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.plan.reads import readers
+from paddle_resume.sharding_io.peers import SpreadCheckpoint
 from paddle_resume.state import ranks, relay, topology
 from paddle_resume.state.tensors import Live, assign, writable_bytes
 from paddle_resume.store.arrays import Bytes, converted
@@ -35,13 +36,30 @@ def read_tensors(checkpoint: Checkpoint, common: list[Source], own: list[Source]
     for group in topology.replica_groups():
         sources, shares = _shared_out(sources, group)
         rounds.append((group, shares))
-    with ranks.together():
-        _read(checkpoint, sources)
+    _read_together(checkpoint, sources)
     for group, shares in reversed(rounds):
         for reader, lives in enumerate(shares):
             relay.broadcast(lives, reader, group)
+    _read_together(checkpoint, own)
+
+
+def _read_together(checkpoint: Checkpoint, sources: list[Source]) -> None:
+    """Collective. What lies on other disks is fetched a run at a time, which bounds the memory."""
+    if not isinstance(checkpoint, SpreadCheckpoint):
+        with ranks.together():
+            _read(checkpoint, sources)
+        return
+    near: list[Source] = []
+    far: list[Source] = []
     with ranks.together():
-        _read(checkpoint, own)
+        for source in sources:
+            (near if checkpoint.is_near(source.piece) else far).append(source)
+        _read(checkpoint, near)
+    runs = list(_runs(far))
+    for run in runs + [[]] * (max(ranks.gather(len(runs))) - len(runs)):
+        checkpoint.fetch(piece for piece, _ in run)
+        with ranks.together():
+            _read(checkpoint, run)
 
 
 def _shared_out(sources: list[Source], group: Any) -> tuple[list[Source], list[list[Live]]]:

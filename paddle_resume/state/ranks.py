@@ -45,13 +45,17 @@ def _all_gather(message: bytes, size: int) -> list[memoryview]:
 
 
 def from_first(compute: Callable[[], T]) -> T:
-    """What `compute` returns on rank 0, on every rank. A gather would pad each rank's message to its length."""
+    return from_rank(0, compute)
+
+
+def from_rank(source: int, compute: Callable[[], T]) -> T:
+    """What `compute` returns on one rank, on every rank. A gather would pad each rank's message to its length."""
     sent: list[Any] = [None]
     with together():
-        if rank() == 0:
+        if rank() == source:
             sent[0] = compute()
     if world_size() > 1:
-        dist.broadcast_object_list(sent, 0)
+        dist.broadcast_object_list(sent, source)
     value: T = sent[0]
     return value
 

@@ -9,7 +9,7 @@ from paddle_resume.errors import CheckpointError, DamagedCheckpointError, Incomp
 from paddle_resume.log import logger
 from paddle_resume.stock import description, flags, folders
 from paddle_resume.stock.description import Description
-from paddle_resume.store import manifest, names
+from paddle_resume.store import manifest, names, nodes
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.stock_checkpoint import check_stock
 
@@ -26,11 +26,15 @@ class Entry:
     stock: Description | None = None  # set if the stock Trainer wrote it; it then has no sequence number
     after_stock: tuple[str, ...] = ()  # as in the manifest
     metric: manifest.Metric | None = None
+    identity: str | None = None  # of the save
+    node: manifest.Node | None = None
+    unconfirmed: bool = False  # its node does not know whether the others committed too
+    damage_noted: bool = False
 
     @property
     def is_sound(self) -> bool:
         """As far as is known without reading the tensors."""
-        return self.fault is None and not os.path.lexists(self.path / names.DAMAGE_NOTE)
+        return self.fault is None and not self.damage_noted
 
 
 def clean_path(path: str | os.PathLike[str]) -> Path:
@@ -81,11 +85,14 @@ def numbered_folders(run: Path) -> dict[Path, int]:
 
 def scan(run: Path) -> list[Entry]:
     """The checkpoints in `run`, ours and the stock Trainer's, the last saved first."""
-    ours = _scan_ours(run)
     stock = [examine_stock(path, step) for path, step in reversed(numbered_folders(run).items()) if is_stock(path)]
-    stock.sort(key=lambda entry: (_step_reached(entry), not entry.renamed), reverse=True)
+    return newest_first(_scan_ours(run), stock)
+
+
+def newest_first(ours: list[Entry], stock: list[Entry]) -> list[Entry]:
+    stock = sorted(stock, key=lambda entry: (_step_reached(entry), not entry.renamed), reverse=True)
     entries = []
-    for entry in ours:
+    for entry in sorted(ours, key=lambda entry: (entry.sequence or 0, not entry.renamed), reverse=True):
         entries += [other for other in stock if _came_after(other, entry)]
         stock = [other for other in stock if not _came_after(other, entry)]
         entries.append(entry)
@@ -110,7 +117,8 @@ def stock_fingerprints(run: Path) -> tuple[str, ...]:
 
 def examine_stock(path: Path, step: int) -> Entry:
     found = description.describe(path)
-    return Entry(path, step, renamed=found.global_step not in (None, step), fault=found.fault, stock=found)
+    renamed = found.global_step not in (None, step)
+    return Entry(path, step, renamed=renamed, fault=found.fault, stock=found, damage_noted=has_damage_note(path))
 
 
 def _scan_ours(run: Path) -> list[Entry]:
@@ -120,16 +128,23 @@ def _scan_ours(run: Path) -> list[Entry]:
         original = name.removeprefix(names.REPLACED)
         if original != name and (step := names.step_of(original)) is not None and run / original not in found:
             found[run / name] = step
-    entries = [examine(path, step) for path, step in found.items()]
-    return sorted(entries, key=lambda entry: (entry.sequence or 0, not entry.renamed), reverse=True)
+    return [examine(path, step) for path, step in found.items()]
 
 
 def examine(path: Path, step: int) -> Entry:
-    entry = Entry(path, step)
+    entry = Entry(path, step, damage_noted=has_damage_note(path))
     try:
         content = manifest.read(path / names.MANIFEST, pieces=False)
-        renamed = path.name != names.checkpoint_name(content.global_step)
-        entry = Entry(path, step, content.sequence, renamed, after_stock=content.after_stock, metric=content.metric)
+        entry = replace(
+            entry,
+            sequence=content.sequence,
+            renamed=path.name != names.checkpoint_name(content.global_step),
+            after_stock=content.after_stock,
+            metric=content.metric,
+            identity=content.identity,
+            node=content.node,
+            unconfirmed=bool(content.node) and os.path.lexists(path / names.UNCONFIRMED),
+        )
         Checkpoint(path, content).check_sizes()
     except CheckpointError as fault:
         return replace(entry, fault=fault)
@@ -157,6 +172,10 @@ def _warn_unfinished(run: Path, entries: list[Entry]) -> None:
             warn_damaged(path, DamagedCheckpointError(f"{path} has no trainer_state.json: its save did not finish."))
 
 
+def has_damage_note(path: Path) -> bool:
+    return os.path.lexists(path / names.DAMAGE_NOTE)
+
+
 def note_damage(path: Path, fault: CheckpointError | None) -> None:
     """Tell later rotations that a load found `path` damaged, or with None that it is sound again."""
     note = path / names.DAMAGE_NOTE
@@ -182,7 +201,7 @@ def _check(path: Path, *, thoroughly: bool) -> None:
     if not is_ours(path):
         check_stock(path, thoroughly=thoroughly)
         return
-    checkpoint = Checkpoint(path)
+    checkpoint = Checkpoint(path, nodes.held_in(path))
     checkpoint.check_sizes()
     if thoroughly:
         checkpoint.check_bytes()
@@ -201,7 +220,7 @@ def get_last_checkpoint(
     faults = []
     for path in candidates(run):
         try:
-            _check(path, thoroughly=verify or os.path.lexists(path / names.DAMAGE_NOTE))
+            _check(path, thoroughly=verify or has_damage_note(path))
             return str(path)
         except DamagedCheckpointError as fault:
             warn_damaged(path, fault)

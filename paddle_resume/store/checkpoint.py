@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path
 
@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from paddle_resume.errors import DamagedCheckpointError
 from paddle_resume.plan.geometry import Transfer, transfers
 from paddle_resume.plan.pieces import ITEM_SIZES, Key, Piece, Section
-from paddle_resume.store import manifest, names
+from paddle_resume.store import manifest, nodes
 from paddle_resume.store.arrays import Bytes, move
 from paddle_resume.store.manifest import File, Stored
-from paddle_resume.store.tensor_file import BlockReader, describe
+from paddle_resume.store.tensor_file import BlockReader, Reader, describe
 
 _OPEN_READERS = 4
 _STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted
@@ -26,7 +26,7 @@ class Checkpoint:
 
     def __init__(self, path: Path, content: manifest.Manifest | None = None) -> None:
         self.path = path
-        self.manifest = content or manifest.read(path / names.MANIFEST)
+        self.manifest = content or nodes.whole_in(path)
         self._stored: dict[Key, list[Stored]] = defaultdict(list)
         self._own_copies: dict[Piece, list[int]] = defaultdict(list)
         for stored in self.manifest.pieces:
@@ -35,10 +35,10 @@ class Checkpoint:
                 self._own_copies[replace(stored.piece, rank=None)].append(stored.piece.rank)
         self._threads = threading.local()
 
-    def check_sizes(self) -> None:
+    def check_sizes(self, only: Iterable[str] | None = None) -> None:
         """Find missing and truncated tensor files without reading any."""
-        for name, file in self.manifest.files.items():
-            path = self.path / name
+        for name in self.manifest.files if only is None else only:
+            path, file = self.path / name, self.manifest.files[name]
             try:
                 if not path.is_file():
                     raise DamagedCheckpointError(f"{path} is missing.")
@@ -48,10 +48,10 @@ class Checkpoint:
             if size != file.size:
                 raise DamagedCheckpointError(f"{path} has {size} bytes, and was saved with {file.size}.")
 
-    def check_bytes(self) -> None:
+    def check_bytes(self, only: Iterable[str] | None = None) -> None:
         """Read every tensor file through."""
-        for name, file in self.manifest.files.items():
-            if not self._matches(name, file):
+        for name in self.manifest.files if only is None else only:
+            if not self._matches(name, self.manifest.files[name]):
                 raise DamagedCheckpointError(f"{self.path / name} does not match its checksums.")
 
     def changed_side_files(self) -> list[str]:
@@ -87,6 +87,16 @@ class Checkpoint:
         """Where a piece starts on disk. Reading in this order reads few blocks twice."""
         return next(((stored.file, stored.offset) for stored, _ in self._transfers(piece)), ("", 0))
 
+    def stretches(self, piece: Piece) -> Iterator[tuple[str, int, int]]:
+        """The files, and the bytes from and up to, that `read` goes through."""
+        for stored, (shape, source, _) in self._transfers(piece):
+            width = ITEM_SIZES[stored.piece.dtype]
+            start = stored.offset + source.start * width
+            yield stored.file, start, start + source.extent(shape) * width
+
+    def fetch(self, pieces: Iterable[Piece]) -> None:
+        """All ranks call this together before they read. It is for a checkpoint that lies on several disks."""
+
     def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
         """Put `piece` together from the saved pieces of its tensor, however those were cut."""
         data = np.empty(piece.nbytes, np.uint8) if into is None else into
@@ -98,7 +108,7 @@ class Checkpoint:
             raise DamagedCheckpointError(f"{self.path} holds only a part of {piece.key}.")
         return data
 
-    def _reader(self, name: str) -> BlockReader:
+    def _reader(self, name: str) -> Reader:
         """Each thread keeps the last block of the last few files, since pieces may come from them in turn."""
         readers: dict[str, BlockReader] = vars(self._threads).setdefault("readers", {})
         reader = readers.pop(name, None)

@@ -44,9 +44,13 @@ def commit(
     """Make `staging`, whose files are on disk, the checkpoint `target`.
 
     `stale` is what `target` held before the save began. With `keep_as`, a checkpoint that is there
-    already gets that prefix to its name, and is not deleted.
+    already gets that prefix to its name, and is not deleted. Of a node's folder, `confirm` deletes it.
     """
-    write_durably(staging / names.MANIFEST, manifest.encode(content))
+    encoded = manifest.encode(content)
+    if content.node:
+        write_durably(staging / names.UNCONFIRMED, b"")
+        write_durably(staging / content.node.manifest_name, encoded)
+    write_durably(staging / names.MANIFEST, encoded)
     fsync(staging)
     old = None
     if keep_as or catalog.is_ours(target):
@@ -57,8 +61,28 @@ def commit(
     fsync(target.parent)
     if old and keep_as:
         logger.warning(f"{target.name} was saved anew. What was there before is now {old}.")
-    elif old:
+    elif old and not content.node:
         _retire(old, target)
+
+
+def confirm(target: Path) -> None:
+    """Every node has committed its folder of this save."""
+    (target / names.UNCONFIRMED).unlink()
+    fsync(target)
+    if (old := target.with_name(names.REPLACED + target.name)).exists():
+        _retire(old, target)
+
+
+def take_back(target: Path) -> None:
+    """Some node will never commit its folder of this save. What this one replaced comes back."""
+    (target / names.MANIFEST).rename(target / names.PENDING_MANIFEST)
+    fsync(target)
+    _clear_pending(target)
+    if (old := target.with_name(names.REPLACED + target.name)).exists():
+        _bring_back(old, target)
+    else:
+        with contextlib.suppress(OSError):
+            target.rmdir()
 
 
 def _rename(staging: Path, target: Path) -> bool:
@@ -95,7 +119,8 @@ def _retire(old: Path, new: Path) -> None:
     with contextlib.suppress(CheckpointError):
         content = manifest.read(old / names.MANIFEST)
         for name in set(os.listdir(old)) - {*content.files, *content.side_files, *os.listdir(new)}:
-            (old / name).rename(new / name)
+            if not (content.node and names.is_of_a_node(name)):
+                (old / name).rename(new / name)
     delete(old)
 
 
@@ -121,11 +146,7 @@ def tidy(run: Path) -> None:
     """Clear away what a killed save left in `run`."""
     for folder in catalog.numbered_folders(run):
         if names.PENDING_MANIFEST in catalog.contents(folder):
-            with contextlib.suppress(CheckpointError):
-                content = manifest.read(folder / names.PENDING_MANIFEST)
-                for name in {*content.files, *content.side_files}.intersection(os.listdir(folder)):
-                    (folder / name).unlink()
-            (folder / names.PENDING_MANIFEST).unlink()
+            _clear_pending(folder)
     for name in catalog.contents(run):
         original = name.removeprefix(names.REPLACED)
         if name.startswith((names.STAGING, names.DELETING)):
@@ -134,6 +155,20 @@ def tidy(run: Path) -> None:
             if catalog.is_ours(run / original):
                 _retire(run / name, run / original)
             else:
-                if (run / original).exists():
-                    delete(run / original)
-                (run / name).rename(run / original)
+                _bring_back(run / name, run / original)
+
+
+def _clear_pending(folder: Path) -> None:
+    """What a script put there stays."""
+    with contextlib.suppress(CheckpointError):
+        content = manifest.read(folder / names.PENDING_MANIFEST)
+        of_node = (names.UNCONFIRMED, content.node.manifest_name) if content.node else ()
+        for name in {*content.files, *content.side_files, *of_node}.intersection(os.listdir(folder)):
+            (folder / name).unlink()
+    (folder / names.PENDING_MANIFEST).unlink()
+
+
+def _bring_back(old: Path, target: Path) -> None:
+    if target.exists():
+        delete(target)
+    old.rename(target)

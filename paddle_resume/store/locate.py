@@ -14,6 +14,7 @@ class Located(NamedTuple):
     run: Path | None = None  # set if the paths are a run's, so that a damaged one may be passed over
     foreign: bool = False  # a folder of weights that another tool wrote
     stock: frozenset[Path] = frozenset()  # the paths that have no manifest, and are in a format of PaddleNLP
+    identities: tuple[str | None, ...] = ()  # if each rank looked on its own disk: which save of ours each path means
 
 
 def locate(path: Path, *, weights_only: bool = False, missing_ok: bool = False, hint: Path | None = None) -> Located:

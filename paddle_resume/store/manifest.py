@@ -14,9 +14,11 @@ from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointE
 from paddle_resume.plan.layout import Layout
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.plan.writes import first_coverage_fault
+from paddle_resume.store import names
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
+MAX_NODES = 1 << 16
 BLOCK_SIZE = 4 << 20
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -46,6 +48,19 @@ class Metric(Struct, frozen=True):
     greater_is_better: bool = False
 
 
+class Node(Struct, frozen=True):
+    """Where a folder stands in a save that lies on several disks."""
+
+    save: str  # the same on all of them
+    index: Count
+    count: Annotated[int, Meta(ge=1, le=MAX_NODES)]
+    pieces: Count  # distinct ones, in the whole save
+
+    @property
+    def manifest_name(self) -> str:
+        return names.node_manifest_name(self.index, self.count)
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     sequence: Count  # the order of saves in a run's folder
@@ -60,6 +75,14 @@ class Manifest(Struct, frozen=True, kw_only=True):
     pieces: tuple[Stored, ...]
     after_stock: tuple[str, ...] = ()  # fingerprints of the stock checkpoints that the run's folder held at the save
     metric: Metric | None = None
+    node: Node | None = None  # if set, the files and the pieces are only this node's
+
+    @property
+    def identity(self) -> str:
+        """Equal for the folders of one save, and for a copy, whose sequence number may differ."""
+        if self.node:
+            return self.node.save
+        return checksum(msgspec.json.encode([self.global_step, self.saved_at, self.files]))
 
 
 class _Head(Manifest, frozen=True, kw_only=True):
@@ -139,4 +162,6 @@ def _fault(manifest: Manifest) -> str | None:
         holder = manifest.files.get(stored.file)
         if holder is None or stored.offset + stored.piece.nbytes > holder.size:
             return f"{stored.piece.key} lies outside {stored.file!r}"
+    if node := manifest.node:
+        return None if node.index < node.count else f"it is of node {node.index + 1} of {node.count}"
     return first_coverage_fault(stored.piece for stored in manifest.pieces if stored.piece.rank is None)

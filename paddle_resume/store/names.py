@@ -7,6 +7,7 @@ from paddle_resume.plan.pieces import Section
 MANIFEST = "manifest.json"
 PENDING_MANIFEST = "manifest.json.pending"  # marks a folder that a commit is moving files into
 DAMAGE_NOTE = "DAMAGED.txt"  # in a checkpoint in which a load found damage
+UNCONFIRMED = "UNCONFIRMED"  # in a node's folder, until it is known that every node has committed its own
 LOCK = ".lock"
 SAVE_REQUEST = "SAVE"  # files that a person puts into a run's folder
 STOP_REQUEST = "STOP"
@@ -20,6 +21,8 @@ STOCK = "stock-"
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 _OURS = re.compile(r"state-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+_TENSORS = re.compile(r"(model|optimizer|state)-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+_NODE_MANIFEST = re.compile(r"manifest-[0-9]{5,}-of-[0-9]{5,}\.json")
 
 
 def checkpoint_name(step: int) -> str:
@@ -33,6 +36,20 @@ def step_of(name: str) -> int | None:
 
 def tensor_file_name(section: Section, rank: int, world_size: int) -> str:
     return f"{section}-{rank + 1:05}-of-{world_size:05}.safetensors"
+
+
+def node_manifest_name(index: int, count: int) -> str:
+    """A second name, by which a node's manifest survives when the nodes' folders are copied into one."""
+    return f"manifest-{index + 1:05}-of-{count:05}.json"
+
+
+def is_node_manifest(name: str) -> bool:
+    return bool(_NODE_MANIFEST.fullmatch(name))
+
+
+def is_of_a_node(name: str) -> bool:
+    """Whether a save on several disks writes such a file, which one node's manifest may not list."""
+    return name == UNCONFIRMED or is_node_manifest(name) or bool(_TENSORS.fullmatch(name))
 
 
 def is_our_file(name: str) -> bool:

@@ -42,18 +42,18 @@ def deliver(staging: Path, payloads: Sequence[Payload], rank: int, world_size: i
     draft.rename(staging / _receipt_name(rank))
 
 
-def collect(staging: Path, world_size: int, check: Callable[[list[int]], None]) -> list[Receipt]:
+def collect(staging: Path, writers: Sequence[int], check: Callable[[list[int]], None]) -> list[Receipt]:
     """Wait for every receipt. `check` gets the ranks that are still out, and raises to end the wait."""
     pause = 0.001
     while True:
         # NFS remembers that a name was absent, but lists a changed folder anew.
         present = set(os.listdir(staging))
-        if not (late := [rank for rank in range(world_size) if _receipt_name(rank) not in present]):
+        if not (late := [rank for rank in writers if _receipt_name(rank) not in present]):
             break
         check(late)
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
-    paths = [staging / _receipt_name(rank) for rank in range(world_size)]
+    paths = [staging / _receipt_name(rank) for rank in writers]
     receipts = [msgspec.json.decode(path.read_bytes(), type=Receipt) for path in paths]
     for path in paths:
         path.unlink()

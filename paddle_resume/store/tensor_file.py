@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -87,6 +87,10 @@ def describe(path: Path, block_size: int = BLOCK_SIZE) -> File:
     with path.open("rb") as file:
         sums = tuple(map(checksum, iter(lambda: file.read(block_size), b"")))
         return File(file.tell(), sums)
+
+
+class Reader(Protocol):
+    def read_into(self, offset: int, out: Bytes) -> None: ...
 
 
 class BlockReader:

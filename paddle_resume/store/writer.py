@@ -21,13 +21,14 @@ Work = Sequence[Callable[[], object]]
 
 @dataclass(frozen=True)
 class Commit:
-    """What rank 0 needs in order to commit."""
+    """What the rank that commits needs."""
 
     draft: Manifest
     index_name: str | None
     retention: retention.Retention
     stale: frozenset[str]  # what the target folder held when the save began
     over_stock: bool  # that was a checkpoint of the stock Trainer
+    writers: Sequence[int]  # the ranks that write to this disk
 
 
 class Writer:
@@ -50,7 +51,7 @@ class Writer:
         self._plan = plan
         self._started = started or time.monotonic()
         self._timeout = timeout
-        self.committed: tuple[int, float] | None = None  # on rank 0: the bytes, and the seconds that it took
+        self.committed: tuple[int, float] | None = None  # if this rank commits: the bytes, and the seconds
         self._error: BaseException | None = None
 
     def start(self, payloads: Sequence[Payload], copies: Work = (), waits: Work = (), *, in_thread: bool) -> None:
@@ -85,7 +86,7 @@ class Writer:
 
     def failure(self) -> SaveError | None:
         """The error, if this rank's part has failed or is overdue. Once there is one, it stays."""
-        # The margin lets rank 0 speak first, since it knows who is late.
+        # The margin lets the rank that commits speak first, since it knows who is late.
         if self._error is None and not (self.committed or self.finished.is_set()) and self._seconds_left() < -1:
             self._error = SaveError(f"writing {self._overdue()}")
         if self._error is None:
@@ -130,7 +131,7 @@ class Writer:
     def _commit(self) -> None:
         if (plan := self._plan) is None:
             return
-        receipts = staging.collect(self.folder, self._world_size, self._check_late)
+        receipts = staging.collect(self.folder, plan.writers, self._check_late)
         manifest = staging.seal(self.folder, plan.draft, receipts, plan.index_name)
         keep_as = None
         if plan.over_stock:
@@ -139,4 +140,5 @@ class Writer:
             keep_as = names.DAMAGED
         commit.commit(self.folder, self.target, manifest, stale=plan.stale, keep_as=keep_as)
         self.committed = sum(file.size for file in manifest.files.values()), time.monotonic() - self._started
-        retention.rotate(self.target.parent, plan.retention)
+        if manifest.node is None:
+            retention.rotate(self.target.parent, plan.retention)

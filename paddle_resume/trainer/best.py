@@ -10,6 +10,7 @@ from paddle_resume.sharding_io import Restored, ShardingIO
 from paddle_resume.state import ranks
 from paddle_resume.stock import description
 from paddle_resume.store import catalog, manifest, names
+from paddle_resume.trainer import choice
 
 
 def score(args: Any, metrics: dict[str, Any] | None) -> tuple[str, float] | None:
@@ -46,12 +47,16 @@ def protected(args: Any, state: Any) -> list[str]:
     return [Path(best).name] if best and Path(best).parent.resolve() == Path(args.output_dir).resolve() else []
 
 
-def find(restored: Restored, output_dir: Path) -> str | None:
-    """Where the checkpoint that was the best at the time of `restored` is now."""
+def find(restored: Restored, args: Any) -> str | None:
+    """Collective. Where the checkpoint that was the best at the time of `restored` is now."""
     best = restored.metadata.get("best")
     if not best:
         return None
-    path = ranks.gather(_search(best, restored, output_dir) if ranks.rank() == 0 else None)[0]
+    output_dir = Path(args.output_dir)
+    found = ranks.gather(_search(best, restored, output_dir) if choice.looks_at_disk(args) else None)
+    path = found[0]
+    if args.save_on_each_node and any(found):
+        path = found[ranks.rank()] or str(output_dir / best["name"])
     if path is None:
         logger.warning(
             f"The best checkpoint so far, {best['name']}, is neither beside {restored.path} nor in {output_dir}. "

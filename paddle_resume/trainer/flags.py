@@ -21,7 +21,6 @@ _INERT = {
     "load_sharded_model": "every checkpoint is resharded as it is loaded",
     "force_reshard_pp": "every checkpoint is resharded as it is loaded",
     "ordered_save_group_size": "all ranks write at once",
-    "save_on_each_node": "all ranks write to one output_dir, which they must share",
     "pdc_download_ckpt": "nothing is downloaded",
     "auto_parallel_resume_form_hybrid_parallel": "auto parallel is not supported",
 }

@@ -16,7 +16,7 @@ from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.uploader import Uploader
 from paddle_resume.sharding_io import ShardingIO
-from paddle_resume.sharding_io.saving import claimed
+from paddle_resume.sharding_io.disks import claimed
 from paddle_resume.state import ranks
 from paddle_resume.store import catalog
 from paddle_resume.store.retention import Retention
@@ -83,7 +83,7 @@ class Mirroring:
             if any(isinstance(ask, Address) for ask in asks):
                 raise MirrorError("The ranks disagree on resume_from_checkpoint. Give all of them the same URL.")
         elif isinstance(asks[0], Address):
-            with claimed(run):
+            with claimed(run, each_node=self._args.save_on_each_node):
                 return _on_rank_0(functools.partial(restore.bring, asks[0], run / DOWNLOADS, patience))
         elif asks[0] and (mirror := self._address):
             self._follows_output_dir = True
@@ -130,7 +130,7 @@ class Mirroring:
     def before_save(self) -> None:
         """So that a later resume can tell by the numbers whether the disk or the store is ahead."""
         if self._uploader and self._io:
-            self._io._saver.least_sequence = self._uploader.highest_sequence
+            self._io.number_after(self._uploader.highest_sequence)
 
     def committed(self, path: Path, state: Any) -> None:
         if self._uploader:

@@ -13,10 +13,23 @@ from paddle_resume.data.samplers import DefaultSampler
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
-from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
+from paddle_resume.sharding_io.disks import claimed
+from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, clock, flags, host, keeping, relay, resume, schedule, stock_order, watch
+from paddle_resume.trainer import (
+    arguments,
+    choice,
+    clock,
+    flags,
+    host,
+    keeping,
+    relay,
+    resume,
+    schedule,
+    stock_order,
+    watch,
+)
 from paddle_resume.trainer.host import HostTrainer
 from paddle_resume.trainer.mirroring import Mirroring
 from paddle_resume.trainer.signals import Signals
@@ -99,11 +112,12 @@ class ResumeMixin:
         flags.warn_inert(self.args)
         _warn_bypassed(self)
         self._signals = Signals()
+        claim = claimed(Path(self.args.output_dir), each_node=self.args.save_on_each_node)
         with (
             self._signals.caught() if getattr(self.args, "save_on_signal", False) else contextlib.nullcontext(),
-            claimed(Path(self.args.output_dir)) if flags.saves(self.args) else contextlib.nullcontext(),
+            claim if flags.saves(self.args) else contextlib.nullcontext(),
         ):
-            located = resume.choose(self.args, self._mirroring.fetch(resume_from_checkpoint))
+            located = choice.choose(self.args, self._mirroring.fetch(resume_from_checkpoint))
             self._stock_order = stock_order.inherited(self.args, located)
             with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
                 return super().train(None, *args, **kwargs)  # type: ignore[misc]
@@ -128,6 +142,7 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
         lr_scheduler=trainer.lr_scheduler,
         scaler=trainer.scaler if trainer.do_grad_scaling else None,
         timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
+        save_on_each_node=trainer.args.save_on_each_node,
     )
     schedule.reset(trainer.lr_scheduler)
     resumed = resume.load(trainer, io, located, loader, loop)

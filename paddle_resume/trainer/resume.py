@@ -1,22 +1,20 @@
-"""Choosing and loading a checkpoint, and working out how the run goes on from it."""
+"""Loading a checkpoint, and working out how the run goes on from it."""
 
 import dataclasses
 import functools
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
+from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import Restored, ShardingIO, loading
+from paddle_resume.sharding_io import Restored, ShardingIO
 from paddle_resume.state import ranks, rng
 from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
-from paddle_resume.store import catalog
 from paddle_resume.store.locate import Located
-from paddle_resume.trainer import arguments, best, callbacks, flags, host, request, schedule, stock_progress, translate
+from paddle_resume.trainer import arguments, best, callbacks, flags, host, schedule, stock_progress, translate
 from paddle_resume.trainer.progress import Progress
 
 
@@ -44,44 +42,6 @@ class _Metadata(msgspec.Struct):
     best: _Best | None
 
 
-def choose(args: Any, value: object) -> Located:
-    """Resolve resume_from_checkpoint before anything slow happens."""
-    with ranks.together():
-        asked = request.parse(value, args.output_dir)
-    asks = ranks.gather(asked._replace(path=asked.path and asked.path.absolute()))
-    if other := next((rank for rank, ask in enumerate(asks) if ask != asks[0]), None):
-        raise CheckpointError(
-            f"The ranks disagree on resume_from_checkpoint: rank 0 asks for {asks[0]}, and rank {other} for "
-            f'{asks[other]}. Pass "auto", which is decided once for all.'
-        )
-    output_dir = Path(args.output_dir)
-    if asked.path is None or args.ignore_load_lr_and_optim:
-        with ranks.together():
-            if ranks.rank() == 0:
-                _warn_fresh(args, output_dir, asked.path is None)
-    if asked.path is None:
-        return Located([])
-    located = loading.find(
-        asked.path, weights_only=bool(args.ignore_load_lr_and_optim), missing_ok=asked.missing_ok, hint=output_dir
-    )
-    if not located.paths:
-        logger.info(f"{output_dir} holds no checkpoint. Starting fresh.")
-    return located
-
-
-def _warn_fresh(args: Any, output_dir: Path, declined: bool) -> None:
-    if declined and request.parse(args.resume_from_checkpoint, output_dir).path is not None:
-        logger.warning(
-            f"--resume_from_checkpoint {args.resume_from_checkpoint} is ignored, because the script asked train() for "
-            "a fresh start. Call train() without an argument to follow the flag."
-        )
-    if found := [folder.name for folder in catalog.numbered_folders(output_dir)]:
-        logger.warning(
-            f"Starting fresh, although {output_dir} holds {listed(found)}. New saves may replace or rotate them. "
-            "To resume, pass --resume_from_checkpoint auto, without --ignore_load_lr_and_optim."
-        )
-
-
 def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
     """Restore what need not wait for the loop. None if training starts at step 0."""
     args, strict = trainer.args, arguments.is_strict(trainer.args)
@@ -106,7 +66,7 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
         saved = _progress(restored)
     known = {field.name for field in dataclasses.fields(trainer.state)}
     vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
-    trainer.state.best_model_checkpoint = best.find(restored, Path(args.output_dir))
+    trainer.state.best_model_checkpoint = best.find(restored, args)
 
     same_seats = restored.layout is None or restored.layout.seats == io.layout.seats
     progress = translate.translated(saved, loader, loop, same_seats=same_seats)

@@ -12,7 +12,7 @@ from typing import Any
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks
 from paddle_resume.store import names
-from paddle_resume.trainer import best, callbacks, flags, host, keeping, stock_order
+from paddle_resume.trainer import best, callbacks, choice, flags, host, keeping, stock_order
 from paddle_resume.trainer.commits import announce
 from paddle_resume.trainer.progress import Progress
 
@@ -104,7 +104,7 @@ class Saves:
 
     def _take_back_folder(self) -> None:
         # The poll before this showed that every rank is through on_save.
-        if self._lent is not None and ranks.rank() == 0:
+        if self._lent is not None and choice.looks_at_disk(self._trainer.args):
             with contextlib.suppress(OSError):
                 self._lent.rmdir()
         self._lent = None

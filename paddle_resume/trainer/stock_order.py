@@ -15,6 +15,7 @@ from paddle_resume.stock import description, values
 from paddle_resume.stock.description import Description
 from paddle_resume.store import manifest, names
 from paddle_resume.store.locate import Located
+from paddle_resume.trainer import choice
 
 KEY = "stock_order"  # in the metadata of our checkpoints
 
@@ -27,18 +28,19 @@ def inherited(args: Any, located: Located) -> Inherited | None:
     """Collective. That of the first checkpoint that can be read."""
     if args.ignore_load_lr_and_optim or not located.paths:
         return None
-    return ranks.from_first(lambda: _first(args, located))
+    found = ranks.gathered(lambda: _first(args, located) if choice.looks_at_disk(args) else None)
+    return min(filter(None, found), key=lambda first: first[0], default=(0, None))[1]
 
 
-def _first(args: Any, located: Located) -> Inherited | None:
-    for path in located.paths:
+def _first(args: Any, located: Located) -> tuple[int, Inherited | None] | None:
+    for index, path in enumerate(located.paths):
         # The load comes next, and reports what is wrong.
         with contextlib.suppress(CheckpointError, OSError, ValueError, RecursionError):
             if path not in located.stock:
                 metadata = manifest.read(path / names.MANIFEST, pieces=False).metadata
-                return msgspec.convert(metadata, _Metadata).stock_order
+                return index, msgspec.convert(metadata, _Metadata).stock_order
             if (found := description.describe(path)).fault is None:
-                return of_stock(args, found)
+                return index, of_stock(args, found)
     return None
 
 

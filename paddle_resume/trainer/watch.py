@@ -14,6 +14,7 @@ from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.state import ranks
 from paddle_resume.store import names
+from paddle_resume.trainer import choice
 from paddle_resume.trainer.clock import Timetable
 from paddle_resume.trainer.signals import Signals
 
@@ -62,11 +63,12 @@ def agree(own: Cause) -> Cause:
 
 
 class Watch:
-    """Any rank may get a signal. Only rank 0 looks at the clock and the files."""
+    """Any rank may get a signal. Only rank 0 looks at the clock, and on a shared disk at the files."""
 
     def __init__(self, args: Any, signals: Signals, clock: Callable[[], float]) -> None:
         self._signals = signals
-        self._files = {cause: Path(args.output_dir, name) for cause, name in _FILES.items() if ranks.rank() == 0}
+        looks = choice.looks_at_disk(args)
+        self._files = {cause: Path(args.output_dir, name) for cause, name in _FILES.items() if looks}
         minutes = getattr(args, "save_minutes", 0), getattr(args, "time_limit_minutes", 0)
         self.timetable = Timetable(clock, *(60 * each for each in minutes))
 

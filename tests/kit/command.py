@@ -114,6 +114,6 @@ def save(folder, step, tensors=None, *, cut=whole, more=(), files=None, state=No
         side_files={},
         pieces=(),
     )
-    sealed = staging.seal(work, replace(draft, **fields), staging.collect(work, 2, print), None)
+    sealed = staging.seal(work, replace(draft, **fields), staging.collect(work, range(2), print), None)
     commit.commit(work, folder / f"checkpoint-{step}", sealed)
     return folder / f"checkpoint-{step}"

@@ -46,6 +46,14 @@ class Smooth(nn.Layer):
         return ((output - labels) ** 2).mean(), output
 
 
+class Dropping(Smooth):
+    """Each rank draws its own masks, and has nothing else of its own."""
+
+    def forward(self, x, labels):
+        with get_rng_state_tracker().rng_state("local_seed"):
+            return super().forward(nn.functional.dropout(x, 0.2, training=self.training), labels)
+
+
 class Wide(Smooth):
     """Large enough to be saved from views of the tensors, and over several blocks."""
 

@@ -33,7 +33,8 @@ def save(run, step, sequence, contents=None, limit=None):
         side_files={},
         pieces=(),
     )
-    plan = Commit(draft, "model.safetensors.index.json", Retention(limit), frozenset(catalog.contents(target)), False)
+    stale = frozenset(catalog.contents(target))
+    plan = Commit(draft, "model.safetensors.index.json", Retention(limit), stale, over_stock=False, writers=[0])
     writer = Writer(commit.new_staging(run), target, 0, 1, 60, plan)
     contents = [*(contents or [weight(sequence)]), (Piece("state", "value", "U8", (1,)), np.zeros(1, np.uint8))]
     writer.start([payload(*content) for content in contents], in_thread=False)

@@ -1,7 +1,7 @@
 """SIGKILL at the file-system operations of a save, a rotation and a replacement, in a real Trainer.
 
 One process is killed at every operation. Of those on two ranks, `make test-long` takes a sample, and
-`make test-kills` all.
+`make test-kills` all. Two ranks share a disk, or have one each.
 """
 
 import itertools
@@ -15,24 +15,33 @@ import paddle.distributed as dist
 import pytest
 from paddlenlp import trainer as stock
 
-from paddle_resume.store import tensor_file
+from paddle_resume.store import manifest, tensor_file
 from tests.kit.forks import in_new_process, job
-from tests.kit.runs import assert_exact, run
+from tests.kit.nodes import run_on
+from tests.kit.runs import assert_exact
 
 pytestmark = pytest.mark.long
 
 OPTIONS = {"max_steps": 4, "save_total_limit": 1, "sharding": "stage1"}
-# (ranks, whose operations are counted, whether all ranks die with it, async)
+# (each rank's disk, whose operations are counted, whether all ranks die with it, async)
 CASES = [
-    (ranks, victim, everyone, background)
-    for ranks, victim, everyone in [(1, 0, False), (2, 0, False), (2, 1, False), (2, 0, True), (2, 1, True)]
+    (seats, victim, everyone, background)
+    for seats, victim, everyone in [("a", 0, False), *itertools.product(["aa"], (0, 1), (False, True))]
     for background in (False, True)
-]
+] + [("ab", 0, False, True), ("ab", 1, False, False), ("ab", 1, True, True)]
 
 
 def stride_of(case):
-    ranks, victim, *_ = case
-    return 1 if ranks == 1 or os.environ.get("EVERY_KILL") else (13, 7)[victim]
+    seats, victim, *_ = case
+    return 1 if seats == "a" or os.environ.get("EVERY_KILL") else 7 if (seats, victim) == ("aa", 1) else 13
+
+
+def train(out, seats, *resume, **options):
+    return run_on(out, seats, *resume, save_on_each_node=len(set(seats)) > 1, **OPTIONS, **options)
+
+
+def saves_of_step_2(disk):
+    return {manifest.read(path).identity for path in disk.glob("*checkpoint-2/manifest.json")}
 
 
 class StopAt(stock.TrainerCallback):
@@ -46,7 +55,7 @@ class StopAt(stock.TrainerCallback):
         control.should_save = self.step == 2  # a second save of that step, which replaces the first
 
 
-def die_at(operation, out, victim, everyone, background):
+def die_at(operation, out, seats, victim, everyone, background):
     """From checkpoint-1: save step 2, rotate step 1 away, and replace step 2."""
     count = itertools.count()
 
@@ -69,41 +78,42 @@ def die_at(operation, out, victim, everyone, background):
         def on_checkpoint_committed(self, args, state, control, **kwargs):
             os.close(os.open(f"{out.parent}/{out.name[:-4]}.committed", os.O_CREAT))
 
-    run(out, "auto", callbacks=[partial(StopAt, 2), Arm], use_async_save=background, **OPTIONS)
+    train(out, seats, "auto", callbacks=[partial(StopAt, 2), Arm], use_async_save=background)
 
 
-def resume_all(outs):
+def resume_all(outs, seats):
     resumed = []
     for out in outs:
-        resumed.append(run(out, "auto", **OPTIONS))
+        resumed.append(train(out, seats, "auto"))
         if dist.get_world_size() > 1:
             dist.barrier()
     return resumed
 
 
-def start(folder):
-    run(folder / "first", callbacks=[partial(StopAt, 1)], **OPTIONS)
-    return run(folder / "unbroken", **OPTIONS)
+def start(folder, seats):
+    train(folder / "first", seats, callbacks=[partial(StopAt, 1)])
+    return train(folder / "unbroken", seats)
 
 
 def kill_everywhere(folder):
     found = {}
-    for ranks in (1, 2):
-        unbroken = [rank.result for rank in job(ranks, partial(start, folder / str(ranks)))]
-        for index, case in enumerate(case for case in CASES if case[0] == ranks):
+    for seats in ("a", "aa", "ab"):
+        ranks = len(seats)
+        unbroken = [rank.result for rank in job(ranks, partial(start, folder / seats, seats))]
+        for index, case in enumerate(case for case in CASES if case[0] == seats):
             outs, before = [], []
             stride = stride_of(case)
             for operation in itertools.count(index % stride, stride):
-                out = shutil.copytree(folder / f"{ranks}/first", folder / f"{ranks}/{index}-{operation}.out")
-                ended = job(ranks, partial(die_at, operation, out, *case[1:]))
+                out = shutil.copytree(folder / f"{seats}/first", folder / f"{seats}/{index}-{operation}.out")
+                ended = job(ranks, partial(die_at, operation, out, *case))
                 if ended[case[1]].status != -signal.SIGKILL:
                     assert [rank.status for rank in ended] == [0] * ranks, ended
                     break
                 outs.append(out)
-                committed = bool(list(out.glob("*checkpoint-2/manifest.json")))
+                committed = bool(set.intersection(*map(saves_of_step_2, out.iterdir())))
                 before.append((committed, out.with_suffix(".committed").exists()))
-            resumed = [rank.result for rank in job(ranks, partial(resume_all, outs))]
-            found[case] = unbroken, resumed, before, [os.listdir(out) for out in outs]
+            resumed = [rank.result for rank in job(ranks, partial(resume_all, outs, seats[::-1]))]
+            found[case] = unbroken, resumed, before, [os.listdir(disk) for out in outs for disk in out.iterdir()]
     return found
 
 
@@ -116,10 +126,10 @@ def found(tmp_path_factory):
 def test_auto_resumes_from_the_last_commit_and_ends_bit_identical(found, case):
     unbroken, resumed, before, left = found[case]
     print(f"{len(before)} kills")
-    assert len(before) >= (50 if case[1] == 0 else 20) // stride_of(case)
+    assert len(before) >= (20 if case[:2] == ("aa", 1) else 50) // stride_of(case)
     assert {committed for committed, _ in before} == {False, True}
     for expected, results in zip(unbroken, resumed, strict=True):
         for result, (committed, announced) in zip(results, before, strict=True):
             assert committed or not announced
             assert_exact(result, expected, 2 if committed else 1)
-    assert left == [["checkpoint-4"]] * len(before), "no staging folder and no lock is left"
+    assert left == [["checkpoint-4"]] * len(before) * len(set(case[0])), "no staging folder and no lock is left"

@@ -1,0 +1,59 @@
+"""The ranks' one decision on which checkpoints to try."""
+
+import functools
+import pickle
+from pathlib import Path
+
+from paddle_resume.errors import CheckpointNotFoundError
+from paddle_resume.log import logger
+from paddle_resume.sharding_io import disks
+from paddle_resume.state import ranks
+from paddle_resume.store import names
+from paddle_resume.store.catalog import Entry
+from paddle_resume.store.locate import Located, locate
+from paddle_resume.store.sightings import Sightings, key_of, sighted
+
+
+def find(path: Path, *, weights_only: bool, missing_ok: bool, each_node: bool, hint: Path | None = None) -> Located:
+    """Collective. Rank 0 looks, or with `each_node` every rank does, on its own disk."""
+    disks.check_flag(each_node)
+    look = functools.partial(locate, path, weights_only=weights_only, missing_ok=missing_ok, hint=hint)
+    if not each_node or ranks.world_size() == 1:
+        return ranks.from_first(look)
+
+    here, own, absence = Located([]), [], None
+    with ranks.together():
+        try:
+            here = look()
+            own = sighted(here.paths)
+        except CheckpointNotFoundError as error:
+            absence = error
+    views = ranks.gather_distinct([pickle.dumps((here.run is not None, here.foreign, own))])
+    is_run, is_foreign, entries = zip(*map(pickle.loads, dict.fromkeys(view for (view,) in views)), strict=True)
+    everywhere = Sightings(entry for found in entries for entry in found)
+    saves = _committed(everywhere)
+    with ranks.together():
+        if not saves and not missing_ok:
+            raise absence or CheckpointNotFoundError(
+                f'{path} holds only a save that not every node committed. Pass another checkpoint, or "auto".'
+            )
+    if not saves:
+        return Located([])
+
+    run = path if any(is_run) else None
+    held = {key_of(entry): entry.path for entry in reversed(own)}
+    saves = saves if run else saves[:1]
+    paths = [held.get(key_of(save), run / save.path.name if run else path) for save in saves]
+    stock = frozenset(at for at, save in zip(paths, saves, strict=True) if save.stock)
+    return Located(paths, run, any(is_foreign), stock, tuple(None if save.stock else key_of(save) for save in saves))
+
+
+def _committed(everywhere: Sightings) -> list[Entry]:
+    saves = []
+    for entry in everywhere.newest_first():
+        if everywhere.is_committed(entry):
+            saves.append(entry)
+        elif ranks.rank() == 0:
+            name = entry.path.name.removeprefix(names.REPLACED)
+            logger.warning(f"A save of {name} was cut short before every node had committed it. It is passed over.")
+    return saves

@@ -1,0 +1,82 @@
+"""A run's folder while a job saves to it, on one disk or on each node's.
+
+Nodes commit on their own. Only once all have does any of them delete what the new save takes the place of.
+"""
+
+import contextlib
+from pathlib import Path
+
+from paddle_resume.errors import CheckpointError
+from paddle_resume.log import logger
+from paddle_resume.sharding_io import disks
+from paddle_resume.sharding_io.disks import Disk
+from paddle_resume.state import ranks
+from paddle_resume.store import catalog, commit, retention
+from paddle_resume.store.manifest import Node
+from paddle_resume.store.retention import Retention
+from paddle_resume.store.sightings import Sightings
+
+
+class RunFolder:
+    def __init__(self, path: Path, disk: Disk) -> None:
+        """Collective. Clears away what a killed save left."""
+        self.path = path
+        self.disk = disk
+        self._begun_by_stock: set[Path] = set()
+        if disk.count > 1:
+            self._recover()
+        with disks.writing(path):
+            if disk.is_led_here:
+                commit.tidy(path)
+                self._begun_by_stock.update(filter(catalog.was_begun_by_stock, catalog.numbered_folders(path)))
+        own, everywhere = self._survey()
+        self.sequence = everywhere.highest_sequence  # the last that was given out
+        self._doubtful = {entry.identity for entry in own if everywhere.is_doubtful(entry)}
+
+    def _survey(self) -> tuple[list[catalog.Entry], Sightings]:
+        """Collective. The checkpoints of this disk, if this rank leads it, and those of all disks."""
+
+        def look() -> list[catalog.Entry]:
+            return [entry for entry in catalog.scan(self.path) if not entry.stock] if self.disk.is_led_here else []
+
+        with ranks.together():
+            own = look()
+        leaders = [rank for rank, leads in enumerate(ranks.gather(self.disk.is_led_here)) if leads]
+        return own, Sightings(entry for leader in leaders for entry in ranks.from_rank(leader, lambda: own))
+
+    def _recover(self) -> None:
+        """Collective. Finish or take back each save that was cut short between the nodes' commits."""
+        own, everywhere = self._survey()
+        with disks.writing(self.path):
+            for entry in own:
+                if entry.unconfirmed and everywhere.is_committed(entry):
+                    commit.confirm(entry.path)
+                elif entry.unconfirmed:
+                    logger.info(f"Removing {entry.path}, which not every node committed.")
+                    commit.take_back(entry.path)
+
+    def is_stock(self, target: Path) -> bool:
+        """An unfinished save counts only if it was there from the start. A later one is a script's save_model()."""
+        return (catalog.was_begun_by_stock if target in self._begun_by_stock else catalog.is_stock)(target)
+
+    def node(self, save: str, pieces: int) -> Node | None:
+        return Node(save, self.disk.index, self.disk.count, pieces) if self.disk.count > 1 else None
+
+    def confirm(self, target: Path, rules: Retention) -> None:
+        """Collective. Every node has committed `target`."""
+        with ranks.together():
+            if self.disk.is_led_here:
+                try:
+                    commit.confirm(target)
+                except (OSError, CheckpointError) as error:
+                    logger.warning(f"{target} is saved, but could not be marked so: {error}. The next start does that.")
+                retention.rotate(self.path, rules, self._doubtful)
+
+    def give_up(self, staging: Path, target: Path | None = None, node: Node | None = None) -> None:
+        """A save has failed, perhaps only on another node."""
+        if not self.disk.is_led_here:
+            return
+        disks.discard(staging)
+        if target and node and catalog.examine(target, 0).identity == node.save:
+            with contextlib.suppress(OSError, CheckpointError):
+                commit.take_back(target)

@@ -1,0 +1,84 @@
+"""From resume_from_checkpoint to the checkpoints to try, before anything slow happens."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.errors import CheckpointError, listed
+from paddle_resume.log import logger
+from paddle_resume.sharding_io import disks, finding
+from paddle_resume.state import ranks
+from paddle_resume.store import catalog, names
+from paddle_resume.store.locate import Located
+from paddle_resume.trainer import request
+from paddle_resume.trainer.request import ResumeRequest
+
+
+def choose(args: Any, value: object) -> Located:
+    """Collective."""
+    output_dir, each_node = Path(args.output_dir), args.save_on_each_node
+    disks.check_flag(each_node)
+    with ranks.together():
+        asked = request.parse(value, output_dir)
+    asked = _agreed(asked, output_dir, each_node)
+    if asked.path is None or args.ignore_load_lr_and_optim:
+        with ranks.together():
+            if looks_at_disk(args):
+                _warn_fresh(args, output_dir, asked.path is None)
+    if asked.path is None:
+        return Located([])
+    located = finding.find(
+        asked.path,
+        weights_only=bool(args.ignore_load_lr_and_optim),
+        missing_ok=asked.missing_ok,
+        each_node=each_node,
+        hint=output_dir,
+    )
+    if not located.paths:
+        logger.info(f"{output_dir} holds no checkpoint. Starting fresh.")
+    return located
+
+
+def looks_at_disk(args: Any) -> bool:
+    """Whether this rank cannot leave output_dir to rank 0."""
+    return ranks.rank() == 0 or bool(args.save_on_each_node)
+
+
+def _agreed(asked: ResumeRequest, output_dir: Path, each_node: bool) -> ResumeRequest:
+    own = asked._replace(path=asked.path and asked.path.absolute())
+    asks = ranks.gather(own)
+    # Each node may have its folder in another place.
+    gists = [_gist(ask) for ask in asks] if each_node else asks
+    if (other := next((rank for rank, gist in enumerate(gists) if gist != gists[0]), None)) is None:
+        return asked
+    if each_node and all(ranks.gather(_is_newest_here(own, output_dir))):
+        return request.parse("auto", output_dir)
+    raise CheckpointError(
+        f"The ranks disagree on resume_from_checkpoint: rank 0 asks for {asks[0]}, and rank {other} for "
+        f'{asks[other]}. Pass "auto", which is decided once for all.'
+    )
+
+
+def _gist(asked: ResumeRequest) -> object:
+    return asked.path and (asked.missing_ok, names.step_of(asked.path.name))
+
+
+def _is_newest_here(asked: ResumeRequest, output_dir: Path) -> bool:
+    """Scripts call get_last_checkpoint themselves, which sees one disk. After a kill, its answers may differ."""
+    with contextlib.suppress(CheckpointError):
+        newest = catalog.get_last_checkpoint(output_dir)
+        return asked.path == (newest and Path(newest).absolute())
+    return False
+
+
+def _warn_fresh(args: Any, output_dir: Path, declined: bool) -> None:
+    if declined and request.parse(args.resume_from_checkpoint, output_dir).path is not None:
+        logger.warning(
+            f"--resume_from_checkpoint {args.resume_from_checkpoint} is ignored, because the script asked train() for "
+            "a fresh start. Call train() without an argument to follow the flag."
+        )
+    if found := [folder.name for folder in catalog.numbered_folders(output_dir)]:
+        logger.warning(
+            f"Starting fresh, although {output_dir} holds {listed(found)}. New saves may replace or rotate them. "
+            "To resume, pass --resume_from_checkpoint auto, without --ignore_load_lr_and_optim."
+        )
