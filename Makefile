@@ -13,7 +13,7 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo bench bench-scale test test-kills test-long test-moves test-quick lint lock
+.PHONY: demo bench bench-scale soak test test-kills test-long test-moves test-quick lint lock
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -30,6 +30,10 @@ test-kills: $(VENV)/.installed
 
 test-moves: $(VENV)/.installed
 	EVERY_MOVE=1 $(BIN)/python -m pytest tests/ranks/test_layouts.py
+
+SEED ?= 0
+soak: $(VENV)/.installed
+	$(BIN)/python -m tests.soak --seed $(SEED)
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/bench.py

@@ -1,0 +1,47 @@
+"""python -m tests.soak [--seed N] [--starts N] [--minutes M]"""
+
+import argparse
+import os
+import shutil
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from tests.soak.trial import Trial
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Kill, signal, damage and resize one run at random.")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--starts", type=int, default=60, help="that are cut short, for each kind of disk")
+    parser.add_argument("--minutes", type=float, default=15, help="after which a kind of disk counts as failed")
+    args = parser.parse_args()
+
+    folder = Path("soak_output").absolute()
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    print(f"The ranks log to {folder / 'log'}.", flush=True)
+    terminal = os.fdopen(os.dup(1), "w")
+    with (folder / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    for name, own_disks in (("One shared disk", False), ("A disk for each of two nodes", True)):
+        trial = Trial(folder / str(int(own_disks)), args.seed, args.starts, own_disks=own_disks, minutes=args.minutes)
+        try:
+            outcome = trial.run()
+        except Exception as error:
+            print(f"{name}: FAILED at start {trial.count}, with seed {args.seed}: {error!r}", file=terminal, flush=True)
+            raise
+        rows = {
+            **dict(sorted(outcome.events.items())),
+            "layouts": len(outcome.layouts),
+            "steps": outcome.steps,
+            "steps trained again": outcome.repeated,
+            "largest difference": f"{outcome.difference:.1e}",
+            "seconds": round(outcome.seconds),
+        }
+        lines = (f"  {row:<30}{value:>8}" for row, value in rows.items())
+        print(f"{name}: every sample once in each epoch.", *lines, sep="\n", file=terminal, flush=True)
+
+
+main()

@@ -1,0 +1,72 @@
+"""What is done to the job and to its files."""
+
+import json
+import os
+import signal
+import time
+from collections import defaultdict
+
+BLOWS = {
+    "SIGKILL to one rank": signal.SIGKILL,
+    "SIGKILL to all ranks": signal.SIGKILL,
+    "SIGTERM to one rank": signal.SIGTERM,
+    "SIGUSR1 to one rank": signal.SIGUSR1,
+}
+
+
+def is_saving(life):
+    return any(life.disks.glob("*/.staging-*")) or any(life.disks.glob("*/checkpoint-*/UNCONFIRMED"))
+
+
+def _wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def strike(life, blow, victim, delay, aimed, pids):
+    """From outside the ranks, so that it falls on any instruction. If `aimed`, the delay counts from a save's start."""
+    _wait_for((life.notes / "cue").exists, 100)
+    _wait_for(lambda: not aimed or is_saving(life), 2)
+    time.sleep(delay)
+    os.kill(-pids[0] if "all" in blow else pids[victim], BLOWS[blow])
+    (life.notes / "struck").touch()
+
+
+def _flip(path, dice):
+    content = bytearray(path.read_bytes())
+    content[dice.randrange(len(content))] ^= 1 << dice.randrange(8)
+    path.write_bytes(content)
+
+
+DAMAGES = {
+    "a flipped bit": _flip,
+    "a truncated file": lambda path, dice: os.truncate(path, dice.randrange(path.stat().st_size)),
+    "a deleted file": lambda path, dice: path.unlink(),
+}
+
+
+class Vandal:
+    """Damages the newest checkpoint, but only while another is untouched. With none, the right answer is to stop."""
+
+    def __init__(self, disks):
+        self._disks = disks
+        self._touched = set()  # manifests, as they are after the damage
+
+    def untouched(self):
+        """The step and the folders of each save that all disks have, newest first. By plain JSON, not by our code."""
+        saves = defaultdict(list)
+        for path in self._disks.glob("*/checkpoint-*/manifest.json"):
+            if (text := path.read_bytes()) not in self._touched:
+                content = json.loads(text)
+                saves[content["sequence"], content["global_step"]].append(path.parent)
+        count = len(list(self._disks.glob("*")))
+        return [(step, folders) for (_, step), folders in sorted(saves.items(), reverse=True) if len(folders) == count]
+
+    def damage(self, kind, dice):
+        if len(saves := self.untouched()) < 2:
+            return False
+        folder = dice.choice(sorted(saves[0][1]))
+        DAMAGES[kind](dice.choice([folder / "manifest.json", *sorted(folder.glob("*.safetensors"))]), dice)
+        self._touched.update(path.read_bytes() for path in folder.glob("manifest.json"))
+        return True

@@ -1,0 +1,90 @@
+"""One start of the job, from the ranks' side. They write down what they do, since they may not live to return it."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import paddle.distributed as dist
+from paddlenlp import trainer as stock
+
+from paddle_resume import Preempted
+from tests.kit import data, llms, runs, wholes
+from tests.kit.layouts import GLOBAL_BATCH, LAYOUTS, SMOOTH
+from tests.kit.nodes import disk_of
+
+SAMPLES = 120
+STEPS_IN_EPOCH = SAMPLES // GLOBAL_BATCH
+# A life waits this many steps after its cue for the blow, so that a busy machine cannot let the run get ahead.
+LEASH = 3
+
+
+@dataclass
+class Life:
+    disks: Path
+    notes: Path
+    epochs: int
+    layout: str
+    seats: str  # each rank's disk
+    flags: dict
+    seed: int  # of the weights that the script starts with
+    cue: int | None = None  # after so many steps, the blow may come. None: it never does
+
+    def records(self):
+        """A kill may cut a line short."""
+        lines = (line for path in sorted(self.notes.glob("rank-*")) for line in path.read_text().split("\n")[:-1])
+        return [json.loads(line) for line in lines]
+
+
+class Diary(stock.TrainerCallback):
+    def __init__(self, life):
+        self.life = life
+        self.file = os.open(life.notes / f"rank-{dist.get_rank()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self.steps = 0
+
+    def note(self, **record):
+        os.write(self.file, json.dumps(record).encode() + b"\n")
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.note(began=state.global_step)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        samples = [index for step, batch in self.result.batches if step == state.global_step - 1 for index in batch]
+        self.note(step=state.global_step, share=args.dataset_rank, samples=samples)
+        self.steps += 1
+        if self.steps == self.life.cue:
+            (self.life.notes / "cue").touch()
+        if self.life.cue is not None and self.steps == self.life.cue + LEASH:
+            while not (self.life.notes / "struck").exists():
+                time.sleep(0.002)
+
+    def on_checkpoint_committed(self, args, state, control, **kwargs):
+        self.note(committed=state.global_step)
+
+    def on_train_end(self, args, state, control, **kwargs):
+        self.final = wholes.local_state(self.result.trainer)
+
+
+def live(life):
+    """The rank's weights and optimizer state at the run's end, or the step at which it was asked to stop."""
+    diary = Diary(life)
+    options = SMOOTH | LAYOUTS[life.layout].options() | life.flags
+    with disk_of(life.disks, life.seats) as own:
+        diary.result = runs.build(
+            own,
+            model=partial(llms.llama, **llms.FUSED, tie_word_embeddings=True),
+            data=partial(data.Tokens, SAMPLES),
+            callbacks=[lambda: diary],
+            num_train_epochs=life.epochs,
+            init_seed=life.seed,
+            **options,
+        )
+        if life.cue == 0:
+            (life.notes / "cue").touch()
+        try:
+            diary.result.trainer.train("auto")
+        except Preempted as stop:
+            return stop.step
+    return diary.final

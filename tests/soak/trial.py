@@ -1,0 +1,142 @@
+"""The run under fire, and its comparison with the unbroken one."""
+
+import random
+import signal
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tests.kit import wholes
+from tests.kit.forks import job
+from tests.kit.layouts import LAYOUTS
+from tests.soak import harm
+from tests.soak.lives import LEASH, SAMPLES, STEPS_IN_EPOCH, Life, live
+
+TOLERANCE = 2e-6  # as for any move between layouts
+LONGEST_CUE = 5
+FIRST = "stage 1"
+
+
+@dataclass
+class Outcome:
+    events: Counter = field(default_factory=Counter)
+    layouts: set = field(default_factory=set)
+    steps: int = 0
+    repeated: int = 0  # steps that were lost, and trained again
+    difference: float = 0.0
+    seconds: float = 0.0
+
+
+class Trial:
+    def __init__(self, folder, seed, starts, *, own_disks, minutes):
+        self.folder, self.starts, self.own_disks = folder, starts, own_disks
+        self.dice = random.Random(f"{seed} {own_disks}")
+        self.began = time.monotonic()
+        self.deadline = self.began + 60 * minutes
+        self.epochs = 1 + starts * (LONGEST_CUE + LEASH + 1) // STEPS_IN_EPOCH
+        self.vandal = harm.Vandal(folder / "disks")
+        self.outcome = Outcome()
+        self.trained = {}  # the samples of each step that led to the present weights
+        self.safe = 0  # the step that the next start must at least resume from
+        self.count = 0
+
+    def run(self):
+        expected, samples = self._unbroken()
+        ranks = None
+        for _ in range(self.starts):
+            life = self._life(self.dice.randint(0, LONGEST_CUE))
+            self.outcome.events["changes of rank count"] += ranks not in (None, len(life.seats))
+            ranks = len(life.seats)
+            self._cut_short(life)
+            kind = self.dice.choice([*harm.DAMAGES, *[None] * 5])
+            if kind and self.vandal.damage(kind, self.dice):
+                self.outcome.events[kind] += 1
+                self.safe = self.vandal.untouched()[0][0]
+        reached = self._to_the_end(self._life(None))
+
+        assert self.trained == samples, "a step had other samples than in the unbroken run"
+        for first in range(0, len(samples), STEPS_IN_EPOCH):
+            epoch = [index for step in range(first, first + STEPS_IN_EPOCH) for index in self.trained[step + 1]]
+            assert sorted(epoch) == list(range(SAMPLES)), f"the epoch after step {first} lost or repeated a sample"
+        assert reached.keys() == expected.keys()
+        self.outcome.difference = float(np.max([np.abs(reached[name] - expected[name]).max() for name in expected]))
+        assert self.outcome.difference <= TOLERANCE, f"weights or moments differ by {self.outcome.difference:.2g}"
+        self.outcome.steps, self.outcome.seconds = len(samples), time.monotonic() - self.began
+        return self.outcome
+
+    def _life(self, cue):
+        # Layouts draw their first weights differently. After the first commit, a start has weights that must not last.
+        is_first = not self.vandal.untouched()
+        names = [name for name, layout in LAYOUTS.items() if layout.ranks > self.own_disks]
+        layout = FIRST if is_first else self.dice.choice(names)
+        seats = ["ab"[rank % 2 * self.own_disks] for rank in range(LAYOUTS[layout].ranks)]
+        self.dice.shuffle(seats)
+        flags = {
+            "save_steps": self.dice.randint(1, 3) if cue is not None else 50,
+            "save_total_limit": 3,
+            "use_async_save": self.dice.random() < 0.5,
+            "save_on_signal": True,
+            "save_on_each_node": self.own_disks,
+        }
+        self.outcome.layouts.add(layout)
+        self.count += 1
+        notes, seed = self.folder / f"start-{self.count}", 0 if is_first else self.count
+        return Life(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue)
+
+    def _start(self, life, meanwhile=None):
+        assert time.monotonic() < self.deadline, "the time is up"
+        life.notes.mkdir(parents=True)
+        return job(len(life.seats), partial(live, life), meanwhile=meanwhile, timeout=180)
+
+    def _unbroken(self):
+        folder = self.folder / "unbroken"
+        life = Life(folder / "disks", folder / "notes", self.epochs, FIRST, "aa", {"save_strategy": "no"}, 0)
+        return _weights(self._start(life)), _samples(life.records())
+
+    def _to_the_end(self, life):
+        weights = _weights(self._start(life))
+        self._follow(life)
+        return weights
+
+    def _cut_short(self, life):
+        blow, victim = self.dice.choice(list(harm.BLOWS)), self.dice.randrange(len(life.seats))
+        aimed = bool(life.cue) and self.dice.random() < 0.6
+        delay = self.dice.uniform(0, 0.03 if aimed else 0.15 if life.cue else 0.6)
+        ended = self._start(life, partial(harm.strike, life, blow, victim, delay, aimed))
+        self._follow(life)
+        events, statuses = self.outcome.events, [rank.status for rank in ended]
+        events[blow] += 1
+        if statuses[victim] == -harm.BLOWS[blow]:
+            # Only before train() may another signal than SIGKILL end a rank.
+            assert harm.BLOWS[blow] == signal.SIGKILL or not life.records(), (life, ended)
+            events["kills before the first step"] += not any("step" in record for record in life.records())
+            events["kills in a save"] += bool(life.cue) and harm.is_saving(life)
+        else:
+            assert statuses == [0] * len(ended), (life, ended)
+            (self.safe,) = {rank.result for rank in ended}
+            assert self.safe == max(self.trained), "a signal must cost no step"
+
+    def _follow(self, life):
+        records = life.records()
+        for began in {record["began"] for record in records if "began" in record}:
+            assert began >= self.safe, f"{life} resumed from step {began}, although {self.safe} was committed"
+            self.outcome.repeated += sum(step > began for step in self.trained)
+            self.trained = {step: samples for step, samples in self.trained.items() if step <= began}
+        self.trained |= _samples(records)
+        self.safe = max([self.safe, *(record.get("committed", 0) for record in records)])
+
+
+def _weights(ended):
+    assert all(rank.status == 0 for rank in ended), ended
+    return wholes.put_together([rank.result for rank in ended])
+
+
+def _samples(records):
+    """Ranks that split a model between them read the same share."""
+    shares = defaultdict(set)
+    for record in (record for record in records if "step" in record):
+        shares[record["step"]].add((record["share"], *record["samples"]))
+    return {step: sorted(index for _, *samples in found for index in samples) for step, found in shares.items()}
