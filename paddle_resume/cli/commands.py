@@ -32,8 +32,8 @@ _run = click.argument("run", type=inputs.SOURCE)
 def command() -> None:
     """Look into, check, compare, export and prune checkpoints, without Paddle.
 
-    RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's. All but prune
-    also read from a URL such as s3://bucket/run.
+    RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's. Either may
+    be a URL such as s3://bucket/run.
 
     Exit status: 0 fine, 1 damaged or different, 2 wrong use.
     """
@@ -180,7 +180,7 @@ def export(
 
 
 @command.command()
-@click.argument("run", type=inputs.FOLDER)
+@_run
 @click.option(
     "--keep",
     "--save-total-limit",
@@ -204,12 +204,13 @@ def export(
 )
 @click.option("--yes", "-y", is_flag=True, help="Delete. Without this, only show what would go.")
 @_json
+@inputs.taking_urls
 def prune(run: Path, keep: int | None, keep_every: int | None, keep_best: int | None, yes: bool) -> Report:
     """Delete a run's older checkpoints, or show which would go.
 
     The newest sound checkpoint, which is read through first, and the best one always stay. So do damaged ones, links,
-    renamed copies, and stock checkpoints with no newer one of paddle_resume. Nothing is deleted while a job is saving
-    to RUN.
+    renamed copies, and stock checkpoints with no newer one of paddle_resume. Nothing is deleted from a disk while a job
+    is saving to RUN.
     """
     from paddle_resume.cli import pruning
 

@@ -78,6 +78,8 @@ def _plan(run: Path, asked: Retention) -> tuple[list[Summary], dict[Path, str], 
             best.add(name)
         if not entry.is_sound:
             reasons[path] = "damaged"
+        elif entry.unconfirmed:
+            reasons[path] = "perhaps not on every node"
         elif entry.renamed or path.is_symlink():
             reasons[path] = "a link or a copy"
         # As in a rotation: the stock Trainer takes no lock, and nothing proves its newest checkpoint sound.

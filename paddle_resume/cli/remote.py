@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.mirror import download, restore
 from paddle_resume.mirror.address import Address
+from paddle_resume.mirror.shelf import Shelf
+from paddle_resume.offline import checking
 from paddle_resume.store import names
 
 _PATIENCE_SECONDS = 3.0
@@ -32,7 +34,8 @@ def run(name: str, command: Callable[..., Report], options: dict[str, Any]) -> R
             for key, address in list(options.items()):
                 if isinstance(address, Address):
                     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paddle-resume-")))
-                    options[key] = _copy(name, options, address, folder, shown)
+                    shown[str(folder)] = str(address.parent if restore.names_one(address) else address)
+                    options[key] = stack.enter_context(_stand_in(name, options, address, folder))
             report = command(**options)
         except CheckpointError as error:
             raise type(error)(_renamed(str(error), shown)) from None
@@ -40,22 +43,27 @@ def run(name: str, command: Callable[..., Report], options: dict[str, Any]) -> R
     return Report(_renamed(output.plain(report.data), shown), lines, report.status)
 
 
-def _copy(name: str, options: Mapping[str, Any], address: Address, folder: Path, shown: dict[str, str]) -> Path:
-    is_one = restore.names_one(address)
-    shown[str(folder)] = str(address.parent if is_one else address)
+@contextlib.contextmanager
+def _stand_in(name: str, options: Mapping[str, Any], address: Address, folder: Path) -> Iterator[Path]:
+    """A checkpoint that the command deletes in `folder` is deleted in the store."""
     if name in ("diff", "export") or (name == "latest" and not options["quick"]):
-        return restore.bring(address, folder, _PATIENCE_SECONDS, with_best=False)
+        yield restore.bring(address, folder, _PATIENCE_SECONDS, with_best=False)
+        return
     bucket, _, meant = restore.named(address, _PATIENCE_SECONDS)
-    every_byte = name == "verify" or options.get("verify")
-    for copy in {copy.name: copy for copy in sorted(meant, key=lambda copy: copy.sequence)}.values():
+    oldest_first = sorted(meant, key=lambda copy: copy.sequence)
+    every_byte, needs_sound_one = name == "verify" or options.get("verify"), name == "prune"
+    for copy in sorted({copy.name: copy for copy in oldest_first}.values(), key=lambda copy: -copy.sequence):
         # As on a disk, one in which a resume found damage is read through.
-        if every_byte or names.DAMAGE_NOTE in copy.objects:
-            download.fill(bucket, copy, folder / copy.name)
-            if names.DAMAGE_NOTE in copy.objects:
-                (folder / copy.name / names.DAMAGE_NOTE).touch()
-        else:
-            download.fill(bucket, copy, folder / copy.name, _DESCRIPTIONS.__contains__)
-    return folder / meant[0].name if is_one else folder
+        is_read = every_byte or needs_sound_one or names.DAMAGE_NOTE in copy.objects
+        download.fill(bucket, copy, path := folder / copy.name, None if is_read else _DESCRIPTIONS)
+        if names.DAMAGE_NOTE in copy.objects:
+            (path / names.DAMAGE_NOTE).touch()
+        needs_sound_one = needs_sound_one and not (copy.is_sound and checking.check(path).obstacle is None)
+    yield folder / meant[0].name if restore.names_one(address) else folder
+    if name == "prune" and options["yes"]:
+        for copy in oldest_first:
+            if copy.is_sound and not (folder / copy.name).exists():
+                Shelf(bucket).remove(copy.address.name, copy.objects)
 
 
 def _renamed(value: Any, shown: Mapping[str, str]) -> Any:

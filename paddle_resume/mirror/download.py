@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Container
 from pathlib import Path, PurePosixPath
 
 from paddle_resume.errors import DamagedCheckpointError, MirrorError
@@ -13,7 +13,7 @@ from paddle_resume.store import catalog, commit, names
 from paddle_resume.store.checkpoint import Checkpoint
 
 
-def fill(bucket: Bucket, copy: Copy, folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
+def fill(bucket: Bucket, copy: Copy, folder: Path, wanted: Container[str] | None = None) -> None:
     """The objects as they are, unchecked. One that is not `wanted` becomes a hole of its size."""
     folder.mkdir(exist_ok=True)
     for name, found in copy.objects.items():
@@ -22,7 +22,7 @@ def fill(bucket: Bucket, copy: Copy, folder: Path, wanted: Callable[[str], bool]
         if name in NOT_COPIED[1:] or above & {*copy.objects, *NOT_COPIED}:
             continue
         file = folder / name
-        if wanted(name):
+        if wanted is None or name in wanted:
             try:
                 bucket.get(f"{copy.address.name}/{name}", file)
             except Missing:

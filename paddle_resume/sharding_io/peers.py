@@ -4,7 +4,6 @@ import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +12,10 @@ from paddle_resume.state import ranks, relay
 from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import BLOCK_SIZE, Manifest
+from paddle_resume.store.stretches import Stretch, merged, size_of, window
 from paddle_resume.store.tensor_file import Reader
 
 _ROUND_BYTES = 128 << 20  # that a rank sends or gets at once, unless it has so many partners that each gets a block
-
-
-class Stretch(NamedTuple):
-    file: str
-    start: int
-    stop: int
 
 
 class _Fetched:
@@ -49,14 +43,14 @@ class SpreadCheckpoint(Checkpoint):
         self._fetched: dict[str, _Fetched] = {}
 
     def is_near(self, piece: Piece) -> bool:
-        return not any(file in self._senders for file, _, _ in self.stretches(piece))
+        return not any(each.file in self._senders for each in self.stretches(piece))
 
     def fetch(self, pieces: Iterable[Piece]) -> None:
         """Collective. What was fetched before is let go."""
         self._fetched = defaultdict(_Fetched)
         everyones = ranks.gathered(lambda: self._wishes(pieces))
         mine = everyones[ranks.rank()]
-        arrived = {sender: np.empty(_size(stretches), np.uint8) for sender, stretches in mine.items()}
+        arrived = {sender: np.empty(size_of(stretches), np.uint8) for sender, stretches in mine.items()}
         self._trade(everyones, arrived)
         for sender, stretches in mine.items():
             at = 0
@@ -65,14 +59,14 @@ class SpreadCheckpoint(Checkpoint):
                 at += stop - start
 
     def _wishes(self, pieces: Iterable[Piece]) -> dict[int, list[Stretch]]:
-        far = (Stretch(*each) for piece in pieces for each in self.stretches(piece) if each[0] in self._senders)
+        far = (each for piece in pieces for each in self.stretches(piece) if each.file in self._senders)
         wishes = defaultdict(list)
         for stretch in merged(far):
             wishes[self._senders[stretch.file]].append(stretch)
         return dict(wishes)
 
     def _trade(self, everyones: list[dict[int, list[Stretch]]], arrived: dict[int, Bytes]) -> None:
-        sizes = {(sender, to): _size(each) for to, wishes in enumerate(everyones) for sender, each in wishes.items()}
+        sizes = {(sender, to): size_of(each) for to, wishes in enumerate(everyones) for sender, each in wishes.items()}
         if not sizes:
             return
         partners = max(*Counter(sender for sender, _ in sizes).values(), *map(len, everyones))
@@ -90,7 +84,7 @@ class SpreadCheckpoint(Checkpoint):
                 arrived[sender][start : start + step] = data
 
     def _packed(self, stretches: list[Stretch]) -> Bytes:
-        data, at = np.empty(_size(stretches), np.uint8), 0
+        data, at = np.empty(size_of(stretches), np.uint8), 0
         for file, start, stop in stretches:
             self._reader(file).read_into(start, data[at : at + stop - start])
             at += stop - start
@@ -102,29 +96,3 @@ class SpreadCheckpoint(Checkpoint):
     def changed_side_files(self) -> list[str]:
         has_folder = any(name not in self._senders for name in self.manifest.files)
         return super().changed_side_files() if has_folder else []
-
-
-def _size(stretches: Iterable[Stretch]) -> int:
-    return sum(stop - start for _, start, stop in stretches)
-
-
-def merged(stretches: Iterable[Stretch]) -> list[Stretch]:
-    """In order, with those that touch made one."""
-    joined: list[Stretch] = []
-    for stretch in sorted(stretches):
-        if joined and joined[-1].file == stretch.file and stretch.start <= joined[-1].stop:
-            joined[-1] = joined[-1]._replace(stop=max(joined[-1].stop, stretch.stop))
-        else:
-            joined.append(stretch)
-    return joined
-
-
-def window(stretches: Iterable[Stretch], first: int, last: int) -> list[Stretch]:
-    """The bytes from `first` up to `last` of the stretches laid end to end."""
-    chosen, at = [], 0
-    for file, start, stop in stretches:
-        low, high = max(first - at, 0), min(last - at, stop - start)
-        if low < high:
-            chosen.append(Stretch(file, start + low, start + high))
-        at += stop - start
-    return chosen

@@ -28,6 +28,7 @@ class Entry:
     metric: manifest.Metric | None = None
     identity: str | None = None  # of the save
     node: manifest.Node | None = None
+    nodes: frozenset[int | None] = frozenset()  # whose folders this one is, or was put together from
     unconfirmed: bool = False  # its node does not know whether the others committed too
     damage_noted: bool = False
 
@@ -143,6 +144,7 @@ def examine(path: Path, step: int) -> Entry:
             metric=content.metric,
             identity=content.identity,
             node=content.node,
+            nodes=frozenset([content.node.index, *map(names.node_of, contents(path))] if content.node else []),
             unconfirmed=bool(content.node) and os.path.lexists(path / names.UNCONFIRMED),
         )
         Checkpoint(path, content).check_sizes()

@@ -15,6 +15,7 @@ from paddle_resume.plan.pieces import ITEM_SIZES, Key, Piece, Section
 from paddle_resume.store import manifest, nodes
 from paddle_resume.store.arrays import Bytes, move
 from paddle_resume.store.manifest import File, Stored
+from paddle_resume.store.stretches import Stretch
 from paddle_resume.store.tensor_file import BlockReader, Reader, describe
 
 _OPEN_READERS = 4
@@ -87,12 +88,12 @@ class Checkpoint:
         """Where a piece starts on disk. Reading in this order reads few blocks twice."""
         return next(((stored.file, stored.offset) for stored, _ in self._transfers(piece)), ("", 0))
 
-    def stretches(self, piece: Piece) -> Iterator[tuple[str, int, int]]:
-        """The files, and the bytes from and up to, that `read` goes through."""
+    def stretches(self, piece: Piece) -> Iterator[Stretch]:
+        """The bytes that `read` goes through."""
         for stored, (shape, source, _) in self._transfers(piece):
             width = ITEM_SIZES[stored.piece.dtype]
             start = stored.offset + source.start * width
-            yield stored.file, start, start + source.extent(shape) * width
+            yield Stretch(stored.file, start, start + source.extent(shape) * width)
 
     def fetch(self, pieces: Iterable[Piece]) -> None:
         """All ranks call this together before they read. It is for a checkpoint that lies on several disks."""

@@ -22,7 +22,7 @@ STOCK = "stock-"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 _OURS = re.compile(r"state-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
 _TENSORS = re.compile(r"(model|optimizer|state)-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
-_NODE_MANIFEST = re.compile(r"manifest-[0-9]{5,}-of-[0-9]{5,}\.json")
+_NODE_MANIFEST = re.compile(r"manifest-([0-9]{5})-of-[0-9]{5,}\.json")
 
 
 def checkpoint_name(step: int) -> str:
@@ -43,13 +43,14 @@ def node_manifest_name(index: int, count: int) -> str:
     return f"manifest-{index + 1:05}-of-{count:05}.json"
 
 
-def is_node_manifest(name: str) -> bool:
-    return bool(_NODE_MANIFEST.fullmatch(name))
+def node_of(name: str) -> int | None:
+    match = _NODE_MANIFEST.fullmatch(name)
+    return int(match[1]) - 1 if match else None
 
 
 def is_of_a_node(name: str) -> bool:
     """Whether a save on several disks writes such a file, which one node's manifest may not list."""
-    return name == UNCONFIRMED or is_node_manifest(name) or bool(_TENSORS.fullmatch(name))
+    return name == UNCONFIRMED or node_of(name) is not None or bool(_TENSORS.fullmatch(name))
 
 
 def is_our_file(name: str) -> bool:

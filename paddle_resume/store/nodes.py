@@ -17,7 +17,7 @@ def manifests_in(path: Path) -> list[Manifest]:
     own = manifest.read(path / names.MANIFEST)
     if own.node is None:
         return [own]
-    beside = (each for each in sorted(path.glob("*.json")) if names.is_node_manifest(each.name))
+    beside = (each for each in sorted(path.glob("*.json")) if names.node_of(each.name) is not None)
     found = (manifest.read(each) for each in beside if each.name != own.node.manifest_name)
     return [own, *(each for each in found if each.identity == own.identity)]
 
@@ -59,7 +59,7 @@ def whole_in(path: Path) -> Manifest:
     if found[0].node is None:
         return found[0]
     if is_whole(content := joined(found), found):
-        return content
+        return replace(content, node=None)
     if (missing := absent(found)) is None:
         raise DamagedCheckpointError(f"The manifests in {path} do not add up to one checkpoint.")
     raise IncompatibleCheckpointError(

@@ -53,5 +53,5 @@ class Sightings:
 
 
 def _has_every_node(entries: Sequence[Entry]) -> bool:
-    nodes = [entry.node for entry in entries if entry.node]
-    return bool(nodes) and len({node.index for node in nodes}) == nodes[0].count
+    count = next((entry.node.count for entry in entries if entry.node), 1)
+    return {index for entry in entries for index in entry.nodes}.issuperset(range(count))

@@ -8,8 +8,9 @@ def flip_bit(path, position, bit=0):
 
 
 def saved_tensors(checkpoint):
-    """Through the safetensors library, and failing if any tensor is there twice."""
+    """Through the safetensors library, and failing if any tensor is there twice, but for each node's weights."""
     files = [*checkpoint.glob("model-*"), *checkpoint.glob("optimizer-*")]
     pairs = [pair for file in files for pair in load_file(file).items()]
-    assert len(pairs) == len(dict(pairs))
+    spare = list(checkpoint.glob("model-*"))[1:] if list(checkpoint.glob("manifest-*")) else []
+    assert len(pairs) == len(dict(pairs)) + sum(len(load_file(file)) for file in spare)
     return dict(pairs)

@@ -165,8 +165,22 @@ def test_commands_say_of_a_url_what_they_say_of_the_folder(tmp_path, store):
     assert command.run("latest", store.url).out == f"{store.url}/checkpoint-1\n"
     missing = command.run("inspect", f"{store.url}/checkpoint-7")
     assert (missing.status, "holds checkpoint-2 and checkpoint-1" in missing.err) == (2, True)
-    assert command.run("prune", store.url, "--keep", "1", "--yes").status == 2
+    assert compare("prune", "{}", "--keep", "1").json["delete"] == []
     assert {method for method, _ in store.requests} == {"GET"}
+
+
+def test_prune_deletes_in_the_store_and_trusts_only_a_checkpoint_that_it_has_read(tmp_path, store):
+    store.copy_in(*(command.save(tmp_path, step) for step in range(1, 6)))
+    store.flip_bit("checkpoint-5/model-00001-of-00002.safetensors")
+    before = store.names()
+    assert len(command.ok("prune", store.url, "--keep", 2)["delete"]) == 2
+    assert command.run("prune", f"{store.url}/checkpoint-1", "--keep", 1, "--yes").status == 2
+    assert store.names() == before
+    store.requests.clear()
+    assert command.ok("prune", store.url, "--keep", 2, "--yes")["delete"][0] == f"{store.url}/checkpoint-2"
+    assert store.folders() == ["checkpoint-3", "checkpoint-4", "checkpoint-5"]
+    read = {key.split("/")[-2] for method, key in store.requests if method == "GET" and key.endswith(".safetensors")}
+    assert read == {"checkpoint-4", "checkpoint-5"}
 
 
 def test_only_a_url_needs_fsspec_and_a_missing_s3fs_is_named(store, old):

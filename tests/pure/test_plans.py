@@ -16,12 +16,12 @@ def piece(name, size=1, dtype="U8", slot="", **fields):
     return Piece("optimizer" if slot else "model", str(name), dtype, (size,), slot, **fields)
 
 
-def plan(held, drifts=lambda piece: False):
+def plan(held, drifts=lambda piece: False, node_of=lambda rank: None):
     """Each rank's pieces in the order of its listing, and its share, after a trip through the encoding."""
     own = [listings.bundled(pieces, list(map(drifts, pieces))) for pieces in held]
     everyone = listings.decode([list(map(listings.encode, listing)) for listing, _ in own])
     ordered = [[pieces[at] for at in order] for pieces, (_, order) in zip(held, own, strict=True)]
-    return ordered, [plan_writes(everyone, rank) for rank in range(len(held))]
+    return ordered, [plan_writes(everyone, rank, node_of(rank)) for rank in range(len(held))]
 
 
 holdings = st.lists(st.tuples(st.integers(1, 100), st.sets(st.integers(0, 3), min_size=1)), max_size=30)
@@ -37,6 +37,19 @@ def test_each_piece_is_written_once_by_a_rank_that_holds_it(tensors):
     written = [(held[rank][at], stored) for rank, share in enumerate(shares) for at, stored in share.writes.items()]
     assert all(live == stored for live, stored in written)
     assert sorted(int(stored.name) for _, stored in written) == list(range(len(tensors)))
+
+
+@given(holdings, st.lists(st.integers(0, 2), min_size=4, max_size=4))
+def test_each_node_writes_one_copy_of_all_that_its_ranks_hold(tensors, disks):
+    def node_of(rank):
+        return [other for other in range(4) if disks[other] == disks[rank]]
+
+    held, shares = plan(dealt(tensors), node_of=node_of)
+    for rank, share in enumerate(shares):
+        assert all(held[rank][at] == stored for at, stored in share.writes.items())
+        written = sorted(int(stored.name) for mate in node_of(rank) for stored in shares[mate].writes.values())
+        assert written == [name for name, (_, holders) in enumerate(tensors) if holders.intersection(node_of(rank))]
+        assert share.totals.total() == len(tensors)
 
 
 @given(holdings)

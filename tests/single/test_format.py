@@ -25,6 +25,8 @@ RUNS = {
     "left-over-stream": LEFT_OVER | {"data": data.Stateful},
     # This one was written by two ranks, under sharding stage 1.
     "sharded": COMMON | {"model": models.Smooth, "gradient_accumulation_steps": 2},
+    # The same on a disk each. The two nodes' folders were then copied into one.
+    "nodes": COMMON | {"model": models.Smooth, "gradient_accumulation_steps": 2},
 }
 
 
