@@ -21,6 +21,8 @@ _OTHER_ADAPTERS = {"vera_config.json": "VeRA", "lokr_config.json": "LoKr", "pref
 _NEVER = (
     names.MANIFEST,
     names.DAMAGE_NOTE,
+    names.UNCONFIRMED,
+    "manifest-*-of-*.json",
     *(f"{stem}*.safetensors*" for stem in ("model", "peft_model", "optimizer", "master_weights")),
     *("*model_state*.pdparams*", "optimizer*.pdopt", "rng_state*.pth", "scheduler.pdparams", "scaler.pdparams"),
 )

@@ -18,7 +18,8 @@ from paddle_resume.offline import checking
 from paddle_resume.sharding_io import peers, reading
 from paddle_resume.state import ranks, relay
 from paddle_resume.store import staging
-from tests.kit import layouts, llms, models
+from tests.kit import command, layouts, llms, models
+from tests.kit.files import flip_bit
 from tests.kit.forks import attempt, on_ranks
 from tests.kit.layouts import LAYOUTS
 from tests.kit.nodes import disk_of, listing, run_on
@@ -35,12 +36,6 @@ def on_first(action):
     if dist.get_rank() == 0:
         action()
     dist.barrier()
-
-
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[-1] ^= 1
-    path.write_bytes(data)
 
 
 def two_nodes(folder):
@@ -68,7 +63,7 @@ def two_nodes(folder):
     def remove(name):
         return lambda disks: shutil.rmtree(disks / name)
 
-    def damage(name, harm=flip):
+    def damage(name, harm=lambda path: flip_bit(path, -1)):
         return lambda disks: harm(disks / name)
 
     resume("same order", save_total_limit=1)
@@ -225,7 +220,7 @@ def test_a_stop_file_on_any_node_counts_and_the_best_model_is_found_on_another(f
         assert rank["best"].weights["last.bias"] != rank["sharded"].weights["last.bias"]
 
 
-def test_the_offline_tools_check_one_nodes_folder_and_read_the_joined_ones(found, folder):
+def test_the_offline_tools_check_one_nodes_folder_and_read_the_joined_ones(found, folder, tmp_path):
     alone = folder / "sharded/b/checkpoint-4"
     assert not checking.check(alone).faults
     assert checking.check(folder / "a flipped bit/a/checkpoint-4").obstacle
@@ -233,6 +228,7 @@ def test_the_offline_tools_check_one_nodes_folder_and_read_the_joined_ones(found
         open_checkpoint(alone)
     joined, shared = (open_checkpoint(folder / run / "checkpoint-4") for run in ("copied into one/a", "shared"))
     assert_same_tensors(*({name: each.read(name) for name in each.tensors} for each in (joined, shared)))
+    assert command.ok("export", joined.path, tmp_path / "export")["files"] == ["model.safetensors"]
 
 
 # Several ranks to a node, other layouts, and other numbers of nodes.

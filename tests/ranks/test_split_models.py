@@ -12,7 +12,9 @@ from tests.kit.layouts import (
     assert_moved,
     assert_moves_after_one_resume,
     assert_travels,
+    pipelined,
     refusal,
+    sharded,
     trained,
     whole,
 )
@@ -118,6 +120,11 @@ def test_a_declared_split_moves(tmp_path):
 )
 def test_a_pipeline_changes_its_stages(tmp_path, model, layouts):
     assert_travels(tmp_path, *layouts, model=model)
+
+
+@pytest.mark.parametrize("flags", [sharded(1, "disable_stage1_reduce_avg"), pipelined("enable_overlap_p2p_comm")])
+def test_other_ways_to_communicate_change_nothing_in_a_checkpoint(tmp_path, flags):
+    assert_travels(tmp_path, Layout(2, flags), ONE, model=partial(llms.llama, tie_word_embeddings=True))
 
 
 def test_fleets_own_pipeline_changes_its_cuts(tmp_path):

@@ -6,6 +6,8 @@ import signal
 import time
 from collections import defaultdict
 
+from tests.kit.files import flip_bit
+
 BLOWS = {
     "SIGKILL to one rank": signal.SIGKILL,
     "SIGKILL to all ranks": signal.SIGKILL,
@@ -33,14 +35,8 @@ def strike(life, blow, victim, delay, aimed, pids):
     (life.notes / "struck").touch()
 
 
-def _flip(path, dice):
-    content = bytearray(path.read_bytes())
-    content[dice.randrange(len(content))] ^= 1 << dice.randrange(8)
-    path.write_bytes(content)
-
-
 DAMAGES = {
-    "a flipped bit": _flip,
+    "a flipped bit": lambda path, dice: flip_bit(path, dice.randrange(path.stat().st_size), dice.randrange(8)),
     "a truncated file": lambda path, dice: os.truncate(path, dice.randrange(path.stat().st_size)),
     "a deleted file": lambda path, dice: path.unlink(),
 }
