@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from paddle_resume import installed
 from paddle_resume.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     DamagedCheckpointError,
     IncompatibleCheckpointError,
+    InstallError,
     MirrorError,
     Preempted,
     SaveError,
@@ -19,8 +21,9 @@ if TYPE_CHECKING:
     from paddle_resume.sharding_io import Restored, Saved, ShardingIO
     from paddle_resume.state.declarations import declare_experts, declare_split
     from paddle_resume.store.catalog import get_last_checkpoint
-    from paddle_resume.trainer.arguments import ResumeArguments, TrainingArguments
-    from paddle_resume.trainer.mixin import ResumeMixin, Trainer
+    from paddle_resume.trainer.arguments import ResumeArguments
+    from paddle_resume.trainer.mixin import ResumeMixin
+    from paddle_resume.trainer.stand_ins import Trainer, TrainingArguments
 
 __version__ = "0.1.0"
 
@@ -30,6 +33,7 @@ __all__ = [
     "CheckpointReader",
     "DamagedCheckpointError",
     "IncompatibleCheckpointError",
+    "InstallError",
     "MirrorError",
     "Preempted",
     "Restored",
@@ -55,8 +59,8 @@ _HOMES = {
     "ResumeMixin": "trainer.mixin",
     "Saved": "sharding_io",
     "ShardingIO": "sharding_io",
-    "Trainer": "trainer.mixin",
-    "TrainingArguments": "trainer.arguments",
+    "Trainer": "trainer.stand_ins",
+    "TrainingArguments": "trainer.stand_ins",
     "declare_experts": "state.declarations",
     "declare_split": "state.declarations",
     "get_last_checkpoint": "store.catalog",
@@ -67,6 +71,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name].startswith(("sharding_io", "state", "trainer")):
+        installed.require_paddle()
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -19,6 +19,10 @@ class IncompatibleCheckpointError(CheckpointError):
     """The checkpoint is sound, but does not fit this model, optimizer, data or release."""
 
 
+class InstallError(CheckpointError, ImportError):
+    """Paddle or the host is missing, or is a version that cannot be used."""
+
+
 class MirrorError(CheckpointError):
     """The object store cannot be used, or lacks the last checkpoint. Those on the disk are intact."""
 
@@ -41,7 +45,7 @@ class Preempted(SystemExit):
         self.step = step
 
 
-def unsupported(what: str, advice: str = "Run without it, or with PaddleNLP's own Trainer.") -> UnsupportedError:
+def unsupported(what: str, advice: str = "Run without it, or with the stock Trainer.") -> UnsupportedError:
     return UnsupportedError(f"paddle_resume cannot checkpoint {what}. {advice}")
 
 

@@ -8,3 +8,9 @@ logger = logging.getLogger("PaddleNLP.paddle_resume")
 
 # The names of flags whose values are never recorded or shown.
 SECRET = re.compile(r"(^|_)(api_key|access_key|token|secret|password|proxy)$")
+
+
+def follow(host_logger: str) -> None:
+    """Log through that host's logger from now on. The name stays, so that a script's settings for it keep working."""
+    logger.parent = logging.getLogger(host_logger)
+    logger.setLevel(logger.level)  # drops what it has cached about its level

@@ -1,5 +1,6 @@
 """Operators that have no kernel for the CPU, or none for half precision."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,9 @@ def _joined_columns(tensor: paddle.Tensor, group: Any = None) -> paddle.Tensor:
 
 def _through_master_weight(adamw: Callable[..., Any]) -> Callable[..., Any]:
     """The CPU's AdamW has no half-precision kernel: update the master weight, and round it."""
-    master_at, multi_precision_at = 6, -3  # among the arguments after the weight and its gradient
+    # Among the arguments after the weight and its gradient. AMSGrad adds one before each.
+    has_amsgrad = "amsgrad" in inspect.signature(paddle.optimizer.AdamW).parameters
+    master_at, multi_precision_at = (6, -3) if has_amsgrad else (5, -2)
 
     def update(weight: paddle.Tensor, gradient: paddle.Tensor, *args: Any) -> Any:
         master = args[master_at]

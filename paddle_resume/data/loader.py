@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 import paddle
-from paddlenlp.trainer.trainer_utils import IterableDatasetShard, has_length
 
+from paddle_resume import lineage
 from paddle_resume.data import samplers, tail
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
 from paddle_resume.data.indexed import IndexedSource
 from paddle_resume.data.orders import ORDERS, described
 from paddle_resume.data.replay import Replay
+from paddle_resume.data.samplers import has_length
 from paddle_resume.data.streams import StreamSource
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
@@ -42,7 +43,7 @@ def look_into(loader: Any, flags: Batching, seed: int) -> tuple[Source, Sizes]:
     # The host accumulates over no more than an epoch.
     batching = replace(batching, accumulation=min(batching.accumulation, batches or batching.accumulation))
     dataset: Any = getattr(loader, "dataset", None)
-    dataset = dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
+    dataset = dataset.dataset if lineage.is_a(dataset, "IterableDatasetShard") else dataset
     return _source(loader, batching, seed), Sizes(batching, len(dataset) if has_length(dataset) else None, batches)
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import paddle
-from paddlenlp.utils.batch_sampler import DistributedBatchSampler as PretrainingSampler
 
+from paddle_resume import lineage
 from paddle_resume.data.cursor import Batching
 from paddle_resume.data.orders import DefaultOrder, Order, PaddleOrder, PretrainingOrder
 
@@ -41,9 +41,25 @@ class DefaultSampler(paddle.io.BatchSampler):
             yield [order.index(position) for position in order.positions(batch * self.batching.width, self.batching)]
 
 
-def iterates_like(value: object, kind: type[Any]) -> bool:
-    """Whether `value` is a `kind` that has not replaced the way it iterates."""
-    return isinstance(value, kind) and type(value).__iter__ is kind.__iter__
+def in_order(dataset: Sized, batching: Batching) -> paddle.io.DistributedBatchSampler:
+    return paddle.io.DistributedBatchSampler(
+        dataset, batching.batch_size, batching.world_size, batching.rank, shuffle=False, drop_last=batching.drop_last
+    )
+
+
+def has_length(data: Any) -> bool:
+    """Paddle's streams, and loaders over them, have a __len__ that raises."""
+    try:
+        len(data)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return True
+
+
+def iterates_like(value: object, kind: type[Any] | str) -> bool:
+    """Whether `value` is a `kind` that has not replaced the way it iterates. A host's class goes by its name."""
+    base = lineage.ancestor(type(value), kind) if isinstance(kind, str) else kind
+    return base is not None and isinstance(value, base) and type(value).__iter__ is base.__iter__
 
 
 def known_order(sampler: Any) -> Order | None:
@@ -53,7 +69,7 @@ def known_order(sampler: Any) -> Order | None:
         return order
     if iterates_like(sampler, paddle.io.DistributedBatchSampler):
         return PaddleOrder(sampler.total_size, len(sampler.dataset), int(sampler.epoch) if sampler.shuffle else None)
-    if iterates_like(sampler, PretrainingSampler):
+    if iterates_like(sampler, "DistributedBatchSampler"):  # the host's, for pretraining
         return PretrainingOrder(max(sampler.total_size - sampler.consumed_samples, 0), sampler.consumed_samples)
     return None
 
@@ -81,7 +97,9 @@ def forgets_epochs(sampler: Any) -> bool:
 
 
 def set_epoch(loader: object, epoch: int) -> None:
-    """The stock loop does this for Paddle's distributed sampler and its subclasses, and for no other."""
+    """The stock loop does this for Paddle's distributed sampler, or for PaddleFormers' own, and for no other."""
     sampler = loader.batch_sampler if isinstance(loader, paddle.io.DataLoader) else None
-    if isinstance(sampler, paddle.io.DistributedBatchSampler | DefaultSampler):
+    if isinstance(sampler, paddle.io.DistributedBatchSampler | DefaultSampler) or lineage.is_a(
+        sampler, "MappingBatchSampler"
+    ):
         sampler.set_epoch(epoch)

@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import paddle
-from paddlenlp.trainer.trainer_utils import IterableDatasetShard
 
 from paddle_resume.data import fetch
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
@@ -49,7 +48,7 @@ class StreamSource(Source):
         self._loader = loader
         self._lanes = max(loader.num_workers, 1)
         shard = loader.dataset
-        sliced = iterates_like(shard, IterableDatasetShard) and shard.batch_size == loader.batch_size
+        sliced = iterates_like(shard, "IterableDatasetShard") and shard.batch_size == loader.batch_size
         if sliced:
             batching = Batching(shard.batch_size, shard.num_processes, shard.process_index, drop_last=shard.drop_last)
         else:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
+from paddle.base.layer_helper import LayerHelper
 
 from paddle_resume.plan.pieces import MASTER
 from paddle_resume.state.tensors import grow_to_zeros, is_large_on_host
 
-_TABLES = ("_accumulators", "_accumulators_holder", "_master_weights", "_already_create_accumulator")
+_CREATED = ("_already_create_accumulator", "_already_create_accumulater")  # the second is Paddle 2's spelling
+_TABLES = ("_accumulators", "_accumulators_holder", "_master_weights", *_CREATED)
 
 
 def _masters(core: Any) -> dict[str, paddle.Tensor]:
@@ -53,6 +55,8 @@ def keep_only(
     for parameter in parameters:
         if id(parameter) not in kept:
             _drop(core, parameter)
+    if getattr(core, "helper", None) is None:  # Paddle 2 makes it in the first step
+        core.helper = LayerHelper(type(core).__name__)
     core._add_accumulator = functools.partial(_add_unfilled, core._add_accumulator)
     try:
         with paddle.no_grad():
@@ -78,4 +82,5 @@ def _drop(core: Any, parameter: paddle.Tensor) -> None:
     for tensors in core._accumulators.values():
         tensors.pop(parameter.name, None)
         tensors.pop(master.name, None)
-    vars(core).get("_already_create_accumulator", set()).discard(parameter.name)
+    for created in _CREATED:
+        vars(core).get(created, set()).discard(parameter.name)

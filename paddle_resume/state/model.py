@@ -1,20 +1,14 @@
 """A model's weights and buffers by name, and the files that describe the model."""
 
 import copy
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import paddle
 
+from paddle_resume.lineage import is_a
 from paddle_resume.state import pipeline
 from paddle_resume.state.wrappers import model_chain
-
-
-def _is_a(value: object, module: str, *classes: str) -> bool:
-    # A loop that never imported PaddleNLP holds none of its models, and need not pay for the import.
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
 
 
 def is_expert(tensor: paddle.Tensor) -> bool:
@@ -29,13 +23,11 @@ class ModelState:
     def __init__(self, model: paddle.nn.Layer) -> None:
         self._model = model = model_chain(model)[-1]
         # Adapter files use the base model's names, without the wrapper's "model.".
-        self.layer = model.model if _is_a(model, "paddlenlp.peft", "LoRAModel", "VeRAModel", "LoKrModel") else model
-        self._is_lora = _is_a(model, "paddlenlp.peft", "LoRAModel")
-        self._is_peft = self._is_lora or _is_a(
-            model, "paddlenlp.peft", "VeRAModel", "LoKrModel", "PrefixModelForCausalLM"
-        )
+        self.layer = model.model if is_a(model, "LoRAModel", "VeRAModel", "LoKrModel") else model
+        self._is_lora = is_a(model, "LoRAModel")
+        self._is_peft = self._is_lora or is_a(model, "VeRAModel", "LoKrModel", "PrefixModelForCausalLM")
         # PiSSA and LoRA-GA rewrite the base model, so the script cannot provide it again.
-        rewritten = self._is_lora and (self._model.lora_config.pissa or self._model.lora_config.loraga)
+        rewritten = self._is_lora and any(getattr(self._model.lora_config, way, False) for way in ("pissa", "loraga"))
         self.adapter_only = self._is_peft and not rewritten
         self._base: set[int] = set()
         self.find_base(())
@@ -113,7 +105,7 @@ class ModelState:
         elif self._is_peft:
             # These adapters open only from their own pickles.
             model.save_pretrained(str(folder), is_main_process=True)
-        if _is_a(model, "paddlenlp.transformers", "PretrainedModel"):
+        if is_a(model, "PretrainedModel"):
             config = copy.deepcopy(model.config)
             config.architectures = [type(model).__name__.removesuffix("Pipe")]
             floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())

@@ -34,7 +34,8 @@ def _shared(model: Any) -> Iterator[tuple[tuple[str, str], paddle.Tensor]]:
     for description in model._layers_desc:
         if isinstance(description, SharedLayerDesc) and description.layer_name in model.shared_layers:
             key, layer = description.layer_name, model.shared_layers[description.layer_name]
-            for attribute in description.shared_weight_attr:
+            attributes = description.shared_weight_attr
+            for attribute in [attributes] if isinstance(attributes, str) else attributes:
                 if (tensor := getattr(layer, attribute, None)) is not None:
                     yield (key, attribute), tensor
             yield from (((key, name), tensor) for name, tensor in layer.state_dict().items())

@@ -9,6 +9,7 @@ import paddle
 import xxhash
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from paddle_resume.state import engines
 from paddle_resume.store import values
 
 # Scripts seed these alike on all ranks, and may rely on that to take the same branch everywhere.
@@ -32,18 +33,6 @@ def _device() -> tuple[str, int]:
     return kind, int(index or 0)
 
 
-def _plain(state: Any) -> tuple[int, int, bytes]:
-    # The device's number is left out: after a restart, the rank may sit on another card.
-    _, seed, offset, engine = state.__getstate__()
-    return seed, offset, bytes(engine)
-
-
-def _native(plain: tuple[int, int, bytes], like: Any) -> Any:
-    state = like.__new__(type(like))
-    state.__setstate__((like.__getstate__()[0], plain[0], plain[1], list(plain[2])))
-    return state
-
-
 def _cpu() -> Any:
     return paddle.base.core.default_cpu_generator()
 
@@ -58,7 +47,7 @@ def snapshot() -> Callable[[], States]:
     native = {} if kind == "cpu" else {f"paddle/{kind}": paddle.get_rng_state()[index]}
     for name, per_device in get_rng_state_tracker().get_states_tracker().items():
         native[f"tracker/{kind}/{name}"] = per_device[index]
-    return lambda: host.plain() | {name: _plain(state) for name, state in native.items()}
+    return lambda: host.plain() | {name: engines.plain(state) for name, state in native.items()}
 
 
 def capture() -> States:
@@ -76,12 +65,12 @@ def restore(states: Mapping[str, Any]) -> None:
         tracker.add(name, mix("tracker", name))
     live = tracker.get_states_tracker()
     for name, state in tracked.items():
-        live[name][index] = _native(state, live[name][index])
+        live[name][index] = engines.native(state, live[name][index])
     tracker.set_states_tracker(live)
 
     if kind != "cpu" and f"paddle/{kind}" in states:
         per_device = paddle.get_rng_state()
-        per_device[index] = _native(states[f"paddle/{kind}"], per_device[index])
+        per_device[index] = engines.native(states[f"paddle/{kind}"], per_device[index])
         paddle.set_rng_state(per_device)
     HostState(states).apply()
 
@@ -115,7 +104,9 @@ class HostState:
         )
         for name in HOST:
             if plain and name in plain:
-                self._states[name] = plain[name] if name in OFTEN_SHARED else _native(plain[name], self._states[name])
+                self._states[name] = (
+                    plain[name] if name in OFTEN_SHARED else engines.native(plain[name], self._states[name])
+                )
 
     def apply(self) -> None:
         random.setstate(self._states["python"])
@@ -123,7 +114,7 @@ class HostState:
         _cpu().set_state(self._states["paddle/cpu"])
 
     def plain(self) -> States:
-        return {**self._states, "paddle/cpu": _plain(self._states["paddle/cpu"])}
+        return {**self._states, "paddle/cpu": engines.plain(self._states["paddle/cpu"])}
 
     def equal_to(self, other: "HostState") -> set[str]:
         """The names of the generators that are in the same state in both."""

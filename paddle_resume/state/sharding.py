@@ -134,6 +134,8 @@ class SplitParam(Sharding):
 
     def settle(self) -> None:
         for buffer in self._wrapper._comm_buffer_list:
+            if not hasattr(buffer, "status"):  # this Paddle gathers all weights in step()
+                continue
             if buffer.status is buffer.Status.SHARDED:
                 buffer.sync_params()
             elif buffer.status is buffer.Status.SYNCING and buffer.sync_param_task is not None:
@@ -148,7 +150,7 @@ class SplitParam(Sharding):
             for name, view in buffer._sharding_param_grad_view.items():
                 if view._param_begin < view._param_end:
                     view.fill_slice_param(wrapper._slice_params[name])
-        if not wrapper.sd_release_grads:
+        if not getattr(wrapper, "sd_release_grads", False):
             # step() averages over data parallel just the slices that have a gradient by then.
             wrapper._assign_slice_grad()
 

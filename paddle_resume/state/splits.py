@@ -38,6 +38,7 @@ class Splits:
         described = next((layer for layer in layers if hasattr(type(layer), "_get_tensor_parallel_mappings")), None)
         if (config := copy.copy(getattr(described, "config", None))) is not None and described is not None:
             config.tensor_parallel_rank, config.tensor_parallel_degree = seat
+            config.tensor_model_parallel_size = seat.degree  # its name in PaddleFormers
             self._vocabulary = getattr(config, "vocab_size", None)
             try:
                 self._actions = described._get_tensor_parallel_mappings(config, is_split=True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import paddle
-from paddle.distributed.fleet.meta_parallel import MetaParallelBase
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer

@@ -26,6 +26,16 @@ def has_more_than_weights(folder: Path) -> bool:
     return _has(folder, "rng_state*.pth", "optimizer*.pdopt", "optimizer*.safetensors")
 
 
+def refuse_paddleformers(folder: Path) -> None:
+    """Passing over such a checkpoint would start a long run afresh."""
+    if _has(folder, "trainer_state.bin"):
+        raise IncompatibleCheckpointError(
+            f"{folder} was saved by PaddleFormers' own Trainer, whose checkpoints paddle_resume cannot resume. "
+            "Finish that run with the stock Trainer, or load its weights with from_pretrained and start a new run "
+            "in another output_dir."
+        )
+
+
 def only_weights(folder: Path) -> IncompatibleCheckpointError:
     return IncompatibleCheckpointError(
         f"{folder} holds only weights, and no optimizer state to resume from. {WEIGHTS_ONLY_ADVICE}"

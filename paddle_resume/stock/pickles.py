@@ -136,7 +136,7 @@ class _Unpickler(pickle._Unpickler):
         state = self.stack.pop()
         if isinstance(target := self.stack[-1], Inert):
             if target.name == GENERATOR:
-                _, seed, offset, engine = state
+                _, seed, offset, engine = state if len(state) != 3 else (*state, [])  # Paddle 2 saves no engine
                 state = int(seed), int(offset), bytes(iter(engine))
                 engine.clear()  # the memo would keep it, at eight times the size
             target.state = state

@@ -154,6 +154,7 @@ def _warn_unfinished(run: Path, entries: list[Entry]) -> None:
     known, reached = {entry.path for entry in entries}, max((entry.step for entry in entries), default=-1)
     for path, step in numbered_folders(run).items():
         if path not in known and step > reached and was_begun_by_stock(path):
+            folders.refuse_paddleformers(path)
             warn_damaged(path, DamagedCheckpointError(f"{path} has no trainer_state.json: its save did not finish."))
 
 

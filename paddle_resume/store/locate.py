@@ -23,6 +23,8 @@ def locate(path: Path, *, weights_only: bool = False, missing_ok: bool = False, 
         return Located(paths, run=path, stock=frozenset(each for each in paths if not catalog.is_ours(each)))
     if is_checkpoint:
         return Located([path])
+    if not missing_ok:
+        folders.refuse_paddleformers(path)
     if names.PENDING_MANIFEST in catalog.contents(path):
         problem = "is a save that was never committed"
     elif os.path.isfile(path):

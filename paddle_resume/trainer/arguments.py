@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddlenlp import trainer
-
+import paddle_resume
+from paddle_resume import lineage
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
 from paddle_resume.trainer import global_batch, mirroring
+
+_ASYNC = "use_async_save"
 
 
 @dataclass
@@ -46,6 +48,13 @@ class ResumeArguments:
         metadata={"help": "Resume although the model has tensors that the checkpoint lacks, or the other way round."},
     )
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # As a field of this class, it would override the default of a script whose host has the flag.
+        if lineage.ancestor(cls, "TrainingArguments") and not hasattr(cls, _ASYNC):
+            cls.__annotations__ = cls.__annotations__ | {_ASYNC: bool}
+            setattr(cls, _ASYNC, False)
+
     def __post_init__(self) -> None:
         mirroring.checked(self)
         # Before the rest, because the host hands the accumulation to Fleet.
@@ -54,12 +63,11 @@ class ResumeArguments:
             rest()
 
 
-@dataclass
-class TrainingArguments(ResumeArguments, trainer.TrainingArguments):
-    """PaddleNLP's TrainingArguments with the flags of `ResumeArguments`."""
-
-    # The stock text form hides tokens, and a generated one would not.
-    __repr__ = trainer.TrainingArguments.__repr__
+def __getattr__(name: str) -> Any:
+    """The training_args.bin of earlier checkpoints names this module as the home of its class."""
+    if name != "TrainingArguments":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return paddle_resume.TrainingArguments
 
 
 def check_global_batch(args: Any) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import paddle
-from paddlenlp.trainer import EarlyStoppingCallback
 
+from paddle_resume import lineage
 from paddle_resume.errors import listed
 from paddle_resume.log import logger
 
 _PREFIX = "callback/"
+_STOPPER = "EarlyStoppingCallback"
 _COUNTER = "early_stopping_patience_counter"
 
 
@@ -23,7 +24,7 @@ class _Keeper(NamedTuple):
 def _keeper(callback: Any) -> _Keeper | None:
     if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
         return _Keeper(callback.state_dict, callback.load_state_dict)
-    if isinstance(callback, EarlyStoppingCallback):
+    if lineage.is_a(callback, _STOPPER):
         return _Keeper(lambda: getattr(callback, _COUNTER), lambda count: setattr(callback, _COUNTER, count))
     return None
 
@@ -64,5 +65,5 @@ def warn_unmatched(trainer: Any, saved: Mapping[str, Any]) -> None:
 
 
 def patience_is_spent(trainer: Any) -> bool:
-    stoppers = (each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback))
+    stoppers = (each for each in trainer.callback_handler.callbacks if lineage.is_a(each, _STOPPER))
     return any(getattr(stopper, _COUNTER) >= max(stopper.early_stopping_patience, 1) for stopper in stoppers)

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from paddle_resume import lineage
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Saved
 from paddle_resume.state import ranks, rng
@@ -28,7 +29,7 @@ def announce(trainer: Any, saved: Saved, state: Any, waiting_for_on_save: list[A
         reporter.on_save(*event, model=trainer.model)
     for callback in list(trainer.callback_handler.callbacks):
         # Other callbacks take every on_log for a training or an evaluation log.
-        if isinstance(callback, host.REPORTERS):
+        if lineage.is_a(callback, *host.REPORTERS):
             callback.on_log(*event, model=trainer.model, logs=dict(figures))
         if hook := getattr(callback, "on_checkpoint_committed", None):
             hook(*event, model=trainer.model, checkpoint=saved)

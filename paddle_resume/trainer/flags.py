@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from paddlenlp.trainer.trainer_utils import IntervalStrategy
-
 from paddle_resume.errors import unsupported
 from paddle_resume.log import SECRET, logger
+from paddle_resume.trainer import host
 
 _ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"
 _INERT = {
@@ -39,16 +38,21 @@ def watches(args: Any) -> bool:
     return any(getattr(args, name, 0) for name in ("save_on_signal", "save_minutes", "time_limit_minutes"))
 
 
+def is_never(strategy: Any) -> bool:
+    return bool(getattr(strategy, "value", strategy) == "no")
+
+
 def saves(args: Any) -> bool:
-    return args.save_strategy is not IntervalStrategy.NO or watches(args)
+    return not is_never(args.save_strategy) or watches(args)
 
 
 def wants_background(args: Any) -> bool:
-    return bool(args.use_async_save) or "async_save" in _words(args.unified_checkpoint_config)
+    return bool(host.flag(args, "use_async_save")) or "async_save" in _words(args.unified_checkpoint_config)
 
 
-def refuse_unsupported(args: Any) -> None:
+def refuse_unsupported(trainer: Any) -> None:
     """Before the host spends minutes on wrapping the model."""
+    args, adapter = trainer.args, host.of(trainer)
     used = {
         "auto parallel": args.enable_auto_parallel,
         '--sharding "offload"': any(option.value == "offload" for option in args.sharding),
@@ -58,6 +62,9 @@ def refuse_unsupported(args: Any) -> None:
     for name, is_used in used.items():
         if is_used:
             raise unsupported(name)
+    for name, is_used in adapter.refused(trainer).items():
+        if is_used:
+            raise unsupported(f"{name} on {adapter.name} {adapter.tested}")
 
 
 def warn_inert(args: Any) -> None:
@@ -65,11 +72,11 @@ def warn_inert(args: Any) -> None:
     reasons = {f"--{name}": reason for name, reason in _INERT.items() if getattr(args, name, None)}
     if options := [word for word in _words(args.unified_checkpoint_config) if word != "async_save"]:
         reasons[f'--unified_checkpoint_config "{" ".join(options)}"'] = "weights and optimizer state are saved whole"
-    if args.ckpt_quant_stage != "O0":
+    if host.flag(args, "ckpt_quant_stage", "O0") != "O0":
         reasons["--ckpt_quant_stage"] = "a quantized checkpoint could not resume exactly"
-    if args.output_signal_dir != args.output_dir:
+    if host.flag(args, "output_signal_dir", args.output_dir) != args.output_dir:
         reasons["--output_signal_dir"] = "a checkpoint is complete when it has its manifest.json"
-    if reasons:
+    if reasons := reasons | host.of(args).inert(args):
         lines = (f"{flag}: {reason}" for flag, reason in reasons.items())
         logger.warning("\n  ".join(["These flags have no effect on checkpoints:", *lines]))
 

@@ -8,6 +8,7 @@ from typing import Any
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.state import ranks
+from paddle_resume.trainer import host
 
 NOT_SET = -1
 _NAME = "global_batch_size"
@@ -22,7 +23,7 @@ def set_accumulation(args: Any) -> None:
         return
     if not hasattr(args, "per_device_train_batch_size"):
         raise CheckpointError(f"--global_batch_size has no effect on a {type(args).__name__} alone. {_PUT_FIRST}.")
-    data_ranks = max(ranks.world_size() // math.prod(max(getattr(args, name), 1) for name in _SHARING), 1)
+    data_ranks = max(ranks.world_size() // math.prod(max(host.flag(args, name, 1), 1) for name in _SHARING), 1)
     # A script with a field of this name may have its own way to make it fit. `check` sees the outcome.
     declared = sum(_NAME in inspect.get_annotations(kind) for kind in type(args).__mro__)
     with contextlib.suppress(CheckpointError) if declared > 1 else contextlib.nullcontext():

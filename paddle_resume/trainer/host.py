@@ -1,36 +1,23 @@
-"""What we know of the inside of PaddleNLP 3.0's Trainer."""
+"""What we know of the inside of the hosts' Trainers. Where they differ, this asks an adapter in `hosts`."""
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import paddle
-from paddlenlp.trainer import Trainer as HostTrainer
-from paddlenlp.trainer import trainer as host_module
-from paddlenlp.trainer.integrations import TensorBoardCallback, VisualDLCallback, WandbCallback
 
+from paddle_resume import installed, lineage, log
 from paddle_resume.data.cursor import Batching
-from paddle_resume.trainer import flags
+from paddle_resume.errors import UnsupportedError
+from paddle_resume.trainer.hosts.adapter import Adapter
+from paddle_resume.trainer.hosts.choice import adapter_for, default_module, require_hooks, warn_untested
 
-__all__ = ["HostTrainer"]
+__all__ = ["default_module"]
 
-# Save and load methods that the stock checkpoint code goes through, and ours does not.
-BYPASSED = (
-    "save_model",
-    "_save",
-    "_rotate_checkpoints",
-    "_sorted_checkpoints",
-    "_load_from_checkpoint",
-    "_load_from_peft_checkpoint",
-    "_load_optimizer_and_scheduler",
-    "_load_rng_state",
-    "_load_best_model_from_peft_checkpoint",
-    "_set_state_dict_in_model",
-)
 # After these, a script may expect the folder of the checkpoint to exist.
 SAVE_CALLERS = ("_save_checkpoint", "_maybe_log_save_evaluate")
 # The loop's running sums, which all ranks share.
@@ -38,8 +25,8 @@ SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_skip_global_steps", "
 # With --count_trained_tokens, each rank counts its own.
 TOKEN_COUNTS = ("trained_tokens", "trained_effective_tokens")
 # Reporters that read the checkpoint's folder in on_save.
-FOLDER_READERS = (WandbCallback,)
-REPORTERS = (TensorBoardCallback, VisualDLCallback, WandbCallback)
+FOLDER_READERS = ("SwanLabCallback", "WandbCallback")
+REPORTERS = ("TensorBoardCallback", "VisualDLCallback", *FOLDER_READERS)
 
 
 @dataclass(frozen=True)
@@ -72,6 +59,41 @@ class LateEpochs:
         return self._start(sys._getframe(1).f_locals["tr_loss"])
 
 
+def trainer_class(kind: type[Any]) -> type[Any] | None:
+    """The host's own Trainer among the bases of `kind`."""
+    return lineage.ancestor(kind, "Trainer")
+
+
+def _package(value: object) -> str | None:
+    return lineage.package_of(lineage.ancestor(type(value), "Trainer", "TrainingArguments", "PretrainedModel"))
+
+
+def of(value: object) -> Adapter:
+    """The adapter for a Trainer, or for its arguments."""
+    return adapter_for(_package(value) or installed.default_host())
+
+
+def flag(args: Any, name: str, default: Any = None) -> Any:
+    """A stock flag, by its name in PaddleNLP 3.0. `default` stands in where the host has no such flag."""
+    return getattr(args, of(args).renamed.get(name, name), getattr(args, name, default))
+
+
+def check_hooks(kind: type[Any]) -> None:
+    require_hooks(kind, [field.name for field in fields(Loop)])
+
+
+def greet(trainer: Any, model: Any, args: Any) -> None:
+    """Before the host's __init__, which would fail on the other host's arguments with no word of why."""
+    adapter = of(trainer)
+    log.follow(adapter.name)
+    warn_untested(adapter)
+    advice = f"Set {installed.CHOICE} to the host that you train with, or mix ResumeMixin into its Trainer."
+    if _package(args) not in (None, adapter.package):
+        raise UnsupportedError(f"The Trainer is {adapter.name}'s, and its arguments are {of(args).name}'s. {advice}")
+    if _package(model) not in (None, adapter.package):
+        log.logger.warning(f"The Trainer is {adapter.name}'s, and the model is {of(model).name}'s. {advice}")
+
+
 @contextlib.contextmanager
 def wrapped(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """For the time being, call `wrapper(original, ...)` in place of a method, outside all overrides of it."""
@@ -86,9 +108,11 @@ def wrapped(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
             setattr(target, name, own)
 
 
-def without_saver_pool() -> contextlib.AbstractContextManager[None]:
+def without_saver_pool(trainer: Any) -> contextlib.AbstractContextManager[None]:
     """With --use_async_save, the host's __init__ would spawn a process that we never use."""
-    return wrapped(host_module, "AsyncSaver", lambda original: None)
+    module = sys.modules[f"{of(trainer).package}.trainer.trainer"]
+    has_pool = hasattr(module, "AsyncSaver")
+    return wrapped(module, "AsyncSaver", lambda original: None) if has_pool else contextlib.nullcontext()
 
 
 def batching(args: Any) -> Batching:
@@ -98,7 +122,7 @@ def batching(args: Any) -> Batching:
         rank=args.dataset_rank,
         accumulation=args.gradient_accumulation_steps,
         drop_last=bool(args.dataloader_drop_last),
-        full_only=args.pipeline_parallel_degree > 1,
+        full_only=flag(args, "pipeline_parallel_degree") > 1,
     )
 
 
@@ -114,6 +138,11 @@ def set_queued(trainer: Any, batches: list[Any]) -> None:
     trainer._pp_data_buffer = batches
 
 
+def before_loop(trainer: Any) -> None:
+    """Not every host counts the samples."""
+    vars(trainer.state).setdefault("consumed_samples", 0)
+
+
 def before_load(trainer: Any, loop: Loop) -> None:
     """ShardingIO sees an adapter and not the pipeline around its base, which makes the buffers of split_param."""
     if hasattr(loop.model, "register_sharding_comm_overlap_hook"):
@@ -121,20 +150,19 @@ def before_load(trainer: Any, loop: Loop) -> None:
 
 
 def after_load(trainer: Any) -> None:
-    if trainer.args.offload_optim:
+    if flag(trainer.args, "offload_optim"):
         trainer._offload_optimizer()
 
 
 def overrides(trainer: Any, name: str) -> bool:
     """Whether a class between the script and the host's Trainer, and not ours, defines the method."""
     classes = type(trainer).__mro__
-    between = classes[: classes.index(HostTrainer)]
+    between = classes[: classes.index(trainer_class(type(trainer)) or object)]
     return any(name in vars(kind) and not kind.__module__.startswith("paddle_resume.") for kind in between)
 
 
-def write_side_files(trainer: Any, folder: Path) -> None:
+def write_side_files(trainer: Any, args: Any, folder: Path) -> None:
     """What scripts and tools expect to find in a checkpoint."""
     trainer.state.save_to_json(folder / "trainer_state.json")
-    paddle.save(flags.without_secrets(trainer.args), str(folder / "training_args.bin"))
-    if trainer.tokenizer is not None:
-        trainer.tokenizer.save_pretrained(str(folder))
+    paddle.save(args, str(folder / "training_args.bin"))
+    of(trainer).save_preprocessors(trainer, folder)

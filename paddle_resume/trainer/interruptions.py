@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from paddle_resume import lineage
 from paddle_resume.errors import Preempted
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
@@ -98,8 +99,7 @@ class Interruptions:
         trainer = self._trainer
         hooks = [getattr(each, event) for each in trainer.callback_handler.callbacks for event in _EVALUATION_EVENTS]
         hooks += [getattr(type(trainer), name) for name in _EVALUATORS] + [vars(trainer).get("evaluate")]
-        modules = (getattr(hook, "__module__", "") for hook in hooks if hook is not None)
-        is_stock = all(module.startswith("paddlenlp.") for module in modules)
+        is_stock = all(lineage.package_of(hook) for hook in hooks if hook is not None)
         return is_stock and not isinstance(trainer.eval_dataset, dict) and not self._ended_by_callback()
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from paddlenlp.trainer.trainer_utils import IntervalStrategy
-
 from paddle_resume.errors import CheckpointError
-from paddle_resume.trainer import best
+from paddle_resume.trainer import best, flags
 
 
 def check(args: Any) -> None:
@@ -13,7 +11,7 @@ def check(args: Any) -> None:
     for flag, value in (("--save_keep_every", every), ("--save_keep_best", count)):
         if not isinstance(value, int) or value < 0:
             raise CheckpointError(f"{flag} must be a positive whole number, or 0 for no such rule, not {value!r}.")
-    if count and (args.metric_for_best_model is None or args.evaluation_strategy == IntervalStrategy.NO):
+    if count and (args.metric_for_best_model is None or flags.is_never(args.evaluation_strategy)):
         raise CheckpointError(
             "--save_keep_best has nothing to rank checkpoints by. Set --metric_for_best_model, and an "
             "--evaluation_strategy that evaluates at the steps that are saved."

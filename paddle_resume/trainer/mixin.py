@@ -4,12 +4,10 @@ import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-from paddlenlp.trainer.trainer_utils import has_length
+from typing import TYPE_CHECKING, Any
 
 from paddle_resume.data.inherited import Inherited, InheritedSampler
-from paddle_resume.data.samplers import DefaultSampler
+from paddle_resume.data.samplers import DefaultSampler, has_length, in_order
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
@@ -17,15 +15,19 @@ from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, claimed
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
 from paddle_resume.trainer import arguments, clock, flags, host, keeping, relay, resume, schedule, stock_order, watch
-from paddle_resume.trainer.host import HostTrainer
 from paddle_resume.trainer.mirroring import Mirroring
 from paddle_resume.trainer.signals import Signals
 from paddle_resume.trainer.steering import Steering
 
 _FOLLOW_THE_FLAG: Any = object()
 
+if TYPE_CHECKING:
+    _AnyTrainer = Any
+else:
+    _AnyTrainer = object
 
-class _Hooks(HostTrainer):
+
+class _Hooks(_AnyTrainer):
     """The methods that scripts override. This class goes just above the host's, where every super() arrives."""
 
     _steering: Steering | None = None
@@ -35,15 +37,18 @@ class _Hooks(HostTrainer):
     _mirroring: Mirroring
     _host_scheduler: tuple[Any, int] | None = None  # the last that the host made, and for how many steps
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with host.without_saver_pool():
-            super().__init__(*args, **kwargs)
+    def __init__(self, model: Any = None, criterion: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
+        host.greet(self, model, args)
+        with host.without_saver_pool(self):
+            super().__init__(model, criterion, args, *more, **kwargs)
         if self.args.distributed_dataloader:
-            relay.mend_loader()
+            relay.mend_loader(host.of(self).package)
 
-    def _get_train_sampler(self) -> DefaultSampler | None:
+    def _get_train_sampler(self) -> Any:
         if self.train_dataset is None or not has_length(self.train_dataset):
             return None
+        if not host.flag(self.args, "dataloader_shuffle", True):
+            return in_order(self.train_dataset, host.batching(self.args))
         if self._stock_order:
             return InheritedSampler(self.train_dataset, host.batching(self.args), self._stock_order)
         return DefaultSampler(self.train_dataset, host.batching(self.args), self.args.seed)
@@ -64,24 +69,30 @@ class _Hooks(HostTrainer):
         self.runtime_timer.stop()
 
 
+@functools.cache
+def _hooks_on(stock: type[Any]) -> type[Any]:
+    host.check_hooks(stock)
+    return type("_Hooked", (_Hooks, stock), {"__module__": __name__})
+
+
 class ResumeMixin:
-    """Gives a PaddleNLP Trainer exact, elastic and atomic checkpoints: `class Mine(ResumeMixin, SFTTrainer)`."""
+    """Gives a host's Trainer exact, elastic and atomic checkpoints: `class Mine(ResumeMixin, SFTTrainer)`."""
 
     args: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not issubclass(cls, HostTrainer):
+        if (stock := host.trainer_class(cls)) is None:
             return
         order = cls.__mro__
-        if order.index(HostTrainer) < order.index(ResumeMixin):
+        if order.index(stock) < order.index(ResumeMixin):
             raise UnsupportedError(
                 f"{cls.__name__} lists ResumeMixin after its Trainer, where it has no effect. Put it first."
             )
-        if order[order.index(HostTrainer) - 1] is not _Hooks:
-            trainers = [index for index, base in enumerate(cls.__bases__) if issubclass(base, HostTrainer)]
+        if order[order.index(stock) - 1] is not _Hooks:
+            trainers = [index for index, base in enumerate(cls.__bases__) if issubclass(base, stock)]
             before, after = cls.__bases__[: trainers[-1] + 1], cls.__bases__[trainers[-1] + 1 :]
-            cls.__bases__ = (*(base for base in before if base is not HostTrainer), _Hooks, *after)
+            cls.__bases__ = (*(base for base in before if base is not stock), _hooks_on(stock), *after)
 
     def train(self, resume_from_checkpoint: Any = _FOLLOW_THE_FLAG, *args: Any, **kwargs: Any) -> Any:
         """Train, from a checkpoint if asked to. Returns once the last save is committed.
@@ -92,7 +103,7 @@ class ResumeMixin:
         if resume_from_checkpoint is _FOLLOW_THE_FLAG:
             resume_from_checkpoint = self.args.resume_from_checkpoint
         self._mirroring = Mirroring(self.args)
-        flags.refuse_unsupported(self.args)
+        flags.refuse_unsupported(self)
         arguments.check_global_batch(self.args)
         keeping.check(self.args)
         watch.check(self.args)
@@ -107,10 +118,6 @@ class ResumeMixin:
             self._stock_order = stock_order.inherited(self.args, located)
             with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
                 return super().train(None, *args, **kwargs)  # type: ignore[misc]
-
-
-class Trainer(ResumeMixin, HostTrainer):
-    """PaddleNLP's Trainer with `ResumeMixin`."""
 
 
 def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -129,6 +136,7 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
         scaler=trainer.scaler if trainer.do_grad_scaling else None,
         timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
     )
+    host.before_loop(trainer)
     schedule.reset(trainer.lr_scheduler)
     resumed = resume.load(trainer, io, located, loader, loop)
     if flags.saves(trainer.args):
@@ -139,7 +147,7 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
 
 
 def _warn_bypassed(trainer: Any) -> None:
-    if bypassed := [name for name in host.BYPASSED if host.overrides(trainer, name)]:
+    if bypassed := [name for name in host.of(trainer).bypassed if host.overrides(trainer, name)]:
         logger.warning(
             f"{type(trainer).__name__} overrides {listed(bypassed, most=len(bypassed))}, which paddle_resume's "
             "checkpoints do not go through. To add files, override _save_checkpoint; to save and restore state, "

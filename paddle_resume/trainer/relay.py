@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, TypeVar
 
 import paddle
 import paddle.distributed as dist
-from paddlenlp.data import DistDataLoader
-from paddlenlp.utils.nested import nested_copy_place
 
+from paddle_resume import lineage
 from paddle_resume.data.cursor import Batches, Cursor, Source
 from paddle_resume.data.loader import ResumableLoader, Sizes, look_into
 from paddle_resume.data.samplers import iterates_like
@@ -26,9 +26,10 @@ _COUNTS = ("len_dataloader", "num_train_epochs", "num_update_steps_per_epoch", "
 
 
 @functools.cache
-def mend_loader() -> None:
+def mend_loader(package: str) -> None:
     """DistDataLoader makes its inner loader with positional arguments, among which Paddle has since put a new one."""
-    stock_init = DistDataLoader.__init__
+    loader = import_module(f"{package}.data").DistDataLoader
+    stock_init = loader.__init__
     names = list(inspect.signature(stock_init).parameters)[1:]
 
     def by_name(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -39,15 +40,16 @@ def mend_loader() -> None:
         with host.wrapped(paddle.io, "DataLoader", by_name):
             stock_init(*args, **kwargs)
 
-    DistDataLoader.__init__ = init
+    loader.__init__ = init
 
 
 def resumable(loop: host.Loop) -> tuple[host.Loop, ResumableLoader]:
     """The loader for `loop`, and `loop` with the same counts on all ranks."""
     loader, flags, seed = loop.train_dataloader, host.batching(loop.args), loop.args.seed
-    if not (iterates_like(loader, DistDataLoader) and type(loader).__next__ is DistDataLoader.__next__):
+    stock = lineage.ancestor(type(loader), "DistDataLoader")
+    if not (stock and iterates_like(loader, stock) and type(loader).__next__ is stock.__next__):
         return loop, ResumableLoader(loader, *look_into(loader, flags, seed))
-    relay = _Relay(loader)
+    relay = _Relay(loader, import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place)
 
     def look() -> Sizes:
         relay.source, sizes = look_into(loader._dataloader, flags, seed)
@@ -65,7 +67,8 @@ class _Relay(Source):
 
     source: Source  # only on the reading rank
 
-    def __init__(self, loader: DistDataLoader) -> None:
+    def __init__(self, loader: Any, copy_to_place: Callable[[Any, Any], Any]) -> None:
+        self._copy_to_place = copy_to_place
         self._loader = loader
         self._reads = bool(loader._need_data)
 
@@ -107,7 +110,7 @@ class _Relay(Source):
 
         def read() -> Cursor | None:
             for batch, after in items:
-                ready.append(nested_copy_place(batch, paddle.framework._current_expected_place()))
+                ready.append(self._copy_to_place(batch, paddle.framework._current_expected_place()))
                 return after
             return None
 

@@ -1,6 +1,5 @@
 """Choosing and loading a checkpoint, and working out how the run goes on from it."""
 
-import dataclasses
 import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,7 +103,7 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
         restored = replace(restored, metadata=restored.metadata | {"arguments": arguments_then})
     else:
         saved = _progress(restored)
-    known = {field.name for field in dataclasses.fields(trainer.state)}
+    known = set(vars(trainer.state))
     vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
     trainer.state.best_model_checkpoint = best.find(restored, Path(args.output_dir))
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paddle_resume import lineage
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks
 from paddle_resume.store import names
@@ -49,7 +50,7 @@ class Saves:
             weights_only=bool(args.ignore_save_lr_and_optim),
             background=in_loop and flags.wants_background(args),
             defer_optimizer_copy=True,
-            write_files=functools.partial(host.write_side_files, trainer),
+            write_files=functools.partial(host.write_side_files, trainer, flags.without_secrets(args)),
             **keeping.options(args, state, metrics),
         )
         self._unannounced = copy.deepcopy(state), waited
@@ -62,14 +63,14 @@ class Saves:
 
     def _script_may_write(self) -> bool:
         hooks = (each.on_save for each in self._trainer.callback_handler.callbacks)
-        own_hook = any(not getattr(hook, "__module__", "").startswith("paddlenlp.") for hook in hooks)
+        own_hook = any(not lineage.package_of(hook) for hook in hooks)
         return own_hook or any(host.overrides(self._trainer, name) for name in host.SAVE_CALLERS)
 
     def on_save(self, call_event: Callable[[], Any]) -> Any:
         """Fire on_save now, but for reporters that would read a folder that is not there yet."""
         handler = self._trainer.callback_handler
         everyone = handler.callbacks
-        readers = [each for each in everyone if isinstance(each, host.FOLDER_READERS)]
+        readers = [each for each in everyone if lineage.is_a(each, *host.FOLDER_READERS)]
         if not (readers and self._io.saving):
             return call_event()
         self._waiting = readers

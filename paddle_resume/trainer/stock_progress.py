@@ -78,7 +78,7 @@ def _batching(found: Description, flags: dict[str, Any], loader: ResumableLoader
         world_size=was.ranks if now.world_size == asked.world_size else now.world_size,
         accumulation=was.accumulation,
         drop_last=bool(flags["dataloader_drop_last"]) if now.drop_last == asked.drop_last else now.drop_last,
-        full_only=flags["pipeline_parallel_degree"] > 1,
+        full_only=flags.get("pipeline_parallel_degree", 1) > 1,
     )
 
 

@@ -4,7 +4,10 @@ from collections import Counter
 import datasets
 import numpy as np
 import paddle
-from paddlenlp.utils.batch_sampler import DistributedBatchSampler as PretrainingSampler
+
+from tests.kit import hosted
+
+PretrainingSampler = hosted.module("utils.batch_sampler").DistributedBatchSampler
 
 
 def sample(index, noisy=False):

@@ -8,10 +8,10 @@ import numpy as np
 import paddle.distributed as dist
 import pytest
 from paddle.distributed.sharding import group_sharded_parallel
-from paddlenlp import trainer as stock
 
 from tests.kit import data, runs, wholes
 from tests.kit.forks import attempt, on_ranks
+from tests.kit.hosted import stock
 
 GLOBAL_BATCH = 12
 # Stage 3 would slice no weight of a tiny model.

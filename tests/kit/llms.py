@@ -3,10 +3,11 @@
 import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.sequence_parallel_utils import register_sequence_parallel_allreduce_hooks
-from paddlenlp import transformers
-from paddlenlp.peft import LoRAConfig, LoRAModel
 
 from paddle_resume import ShardingIO
+from tests.kit import hosted
+
+transformers, peft = hosted.module("transformers"), hosted.module("peft")
 
 SIZES = {
     "vocab_size": 32,
@@ -90,6 +91,6 @@ def lora(base_folder):
     base = llama(**FUSED)
     ShardingIO(base).load(base_folder, weights_only=True)
     targets = [".*qkv_proj.*", ".*gate_up_fused_proj.*", ".*down_proj.*"]
-    model = LoRAModel(base, LoRAConfig(target_modules=targets, r=2, lora_dropout=0.0, dtype="float32"))
+    model = peft.LoRAModel(base, peft.LoRAConfig(target_modules=targets, r=2, lora_dropout=0.0, dtype="float32"))
     model.mark_only_lora_as_trainable()
     return model

@@ -5,6 +5,8 @@ import paddle
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from tests.kit import hosted
+
 
 class Net(nn.Layer):
     """Has one of everything that a resume can get wrong."""
@@ -94,21 +96,23 @@ class Experts(nn.Layer):
 
 
 def llama(**changes):
-    from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
-
+    classes = hosted.module("transformers")
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, max_position_embeddings=16, **changes))
+    sizes |= {"fuse_rms_norm": False} if hosted.IS_FORMERS else {}  # it has no kernel for the CPU
+    config = classes.LlamaConfig(**sizes, num_attention_heads=2, max_position_embeddings=16, **changes)
+    return classes.LlamaForCausalLM(config)
 
 
 def lora(base_seed=7, **changes):
     """The script provides the same base model every time, and a new adapter."""
-    from paddlenlp.peft import LoRAConfig, LoRAModel
-
+    peft = hosted.module("peft")
     state = paddle.get_rng_state()
     paddle.seed(base_seed)
     base = llama()
     paddle.set_rng_state(state)
-    config = LoRAConfig(target_modules=[".*q_proj.*", ".*v_proj.*"], r=2, lora_dropout=0.2, dtype="float32", **changes)
-    model = LoRAModel(base, config)
+    config = peft.LoRAConfig(
+        target_modules=[".*q_proj.*", ".*v_proj.*"], r=2, lora_dropout=0.2, dtype="float32", **changes
+    )
+    model = peft.LoRAModel(base, config)
     model.mark_only_lora_as_trainable()
     return model

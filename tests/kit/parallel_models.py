@@ -5,9 +5,9 @@ import paddle.distributed as dist
 from paddle import nn
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
-from paddlenlp.transformers.moe_layer import _AllToAll
 
 from paddle_resume import declare_experts, declare_split
+from tests.kit import hosted
 from tests.kit.llms import average_expert_gradients, groups
 
 
@@ -72,7 +72,9 @@ class Mixture(nn.Layer):
         average_expert_gradients(self, self.degree)
 
     def _exchange(self, tensor):
-        return _AllToAll.apply(tensor, self.group) if self.degree > 1 else tensor
+        if self.degree == 1:
+            return tensor
+        return hosted.module("transformers.moe_layer")._AllToAll.apply(tensor, self.group)
 
     def forward(self, x, labels):
         everyones = self._exchange(paddle.stack([self.shared(x)] * self.degree))

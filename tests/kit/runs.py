@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
-from paddlenlp import trainer as stock
 
 from paddle_resume import Trainer, TrainingArguments, cpu_fleet
 from tests.kit import data as datasets
-from tests.kit import models
+from tests.kit import hosted, models
+from tests.kit.hosted import stock
 
 cpu_fleet.enable()
-logging.getLogger("PaddleNLP").setLevel(logging.WARNING)
+logging.getLogger(hosted.LOGGER).setLevel(logging.WARNING)
 
 FLAGS = {
     "device": "cpu",
@@ -70,7 +70,9 @@ class Recorder(stock.TrainerCallback):
         self.result.inputs.append(next(iter(inputs.values())).numpy())
 
     def on_step_end(self, args, state, control, optimizer, **kwargs):
-        self.result.steps.append((state.global_step, state.epoch, state.consumed_samples, optimizer.get_lr()))
+        self.result.steps.append(
+            (state.global_step, state.epoch, getattr(state, "consumed_samples", None), optimizer.get_lr())
+        )
 
     def on_log(self, args, state, control, logs, **kwargs):
         kept = {key: logs[key] for key in ("loss", "eval_loss", "learning_rate", "progress_or_epoch") if key in logs}
@@ -81,11 +83,11 @@ class Recorder(stock.TrainerCallback):
 def warnings_into(messages):
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("PaddleNLP").addHandler(handler)
+    logging.getLogger(hosted.LOGGER).addHandler(handler)
     try:
         yield
     finally:
-        logging.getLogger("PaddleNLP").removeHandler(handler)
+        logging.getLogger(hosted.LOGGER).removeHandler(handler)
 
 
 def weights_of(model):
@@ -121,7 +123,7 @@ def build(
     **flags,
 ):
     """A Trainer as a script would make it. Classes and factories are called, so that runs share no object."""
-    args = arguments(output_dir=str(out), **(FLAGS | flags))
+    args = arguments(output_dir=str(out), **hosted.spelled(FLAGS | flags))
     get_rng_state_tracker().reset()  # as in a new process
     paddle.seed(init_seed)
     network = model()

@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 
 import numpy as np
-from paddlenlp.transformers.conversion_utils import ConversionMixin
 
-from tests.kit import llms
+from tests.kit import hosted, llms
 
 
 def _optimizer_tensors(optimizer):
@@ -79,7 +78,9 @@ def _merge_options(model, name, tensor):
         return tensor.true_split
     actions = model._get_tensor_parallel_mappings(model.config, is_split=False)
     base = name.replace("lora_B", "weight")
-    keys = ConversionMixin._resolve_prefix_keys(actions.keys(), [base], ignore_error=True)
+    keys = hosted.module("transformers.conversion_utils").ConversionMixin._resolve_prefix_keys(
+        actions.keys(), [base], ignore_error=True
+    )
     options = actions[next(iter(keys))].keywords if keys else {}
     return tensor.split_axis, 2 if options.get("is_naive_2fuse") else 1
 

@@ -1,0 +1,20 @@
+"""Recognising the hosts' classes without importing a host. Both have the same classes under the same names."""
+
+from typing import Any
+
+PACKAGES = ("paddlenlp", "paddleformers")
+
+
+def package_of(thing: object) -> str | None:
+    """The host that defines a class or a function, if any does."""
+    package = (getattr(thing, "__module__", None) or "").partition(".")[0]
+    return package if package in PACKAGES else None
+
+
+def ancestor(kind: type[Any], *names: str) -> type[Any] | None:
+    """The most basic of a host's classes with one of these names that `kind` derives from."""
+    return next((base for base in reversed(kind.__mro__) if base.__name__ in names and package_of(base)), None)
+
+
+def is_a(value: object, *names: str) -> bool:
+    return ancestor(type(value), *names) is not None

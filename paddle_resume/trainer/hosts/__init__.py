@@ -1,0 +1,1 @@
+"""One adapter for each host. The rest of the package asks through `trainer.host`."""

@@ -1,0 +1,24 @@
+"""What a script imports in place of the host's two classes. Only this module has to choose a host."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paddle_resume.trainer import host
+from paddle_resume.trainer.arguments import ResumeArguments
+from paddle_resume.trainer.mixin import ResumeMixin
+
+_stock: Any = host.default_module()
+_StockTrainer: Any = _stock.Trainer
+_StockArguments: Any = _stock.TrainingArguments
+
+
+class Trainer(ResumeMixin, _StockTrainer):
+    """The host's Trainer with `ResumeMixin`."""
+
+
+@dataclass
+class TrainingArguments(ResumeArguments, _StockArguments):
+    """The host's TrainingArguments with the flags of `ResumeArguments`."""
+
+    # The stock text form hides tokens, and a generated one would not.
+    __repr__ = _StockArguments.__repr__
