@@ -1,4 +1,5 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= $(shell scripts/find_python.sh 3.10)
 DEVICE ?= cpu
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -13,7 +14,7 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo bench bench-scale test test-kills test-long test-moves test-quick lint lock
+.PHONY: demo bench bench-scale test test-hosts test-install test-kills test-long test-moves test-quick lint lock lock-hosts
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -30,6 +31,12 @@ test-kills: $(VENV)/.installed
 
 test-moves: $(VENV)/.installed
 	EVERY_MOVE=1 $(BIN)/python -m pytest tests/ranks/test_layouts.py
+
+test-hosts: $(VENV)/.installed .venv-paddlenlp2/.installed .venv-paddleformers/.installed
+	scripts/test_hosts.sh $(VENV) .venv-paddlenlp2 .venv-paddleformers
+
+test-install:
+	scripts/test_install.sh $(PYTHON)
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/bench.py
@@ -56,6 +63,24 @@ $(VENV)/.installed: requirements-dev.lock pyproject.toml
 	.venv-gpu/bin/pip install --quiet --editable ".[gpu]" || \
 		{ echo "Paddle 3 for GPUs is not on PyPI. Set PIP_EXTRA_INDEX_URL to Paddle's index for your CUDA version."; exit 1; }
 	touch $@
+
+# The other hosts. PaddleNLP 2.8 also stands for the oldest Python.
+paddlenlp2_PYTHON = $(OLDEST_PYTHON)
+paddlenlp2_PADDLE = 2.6.2
+paddleformers_PYTHON = $(PYTHON)
+paddleformers_PADDLE = 3.3.1
+install_host = $($*_PYTHON) -m venv --clear .venv-$* && \
+	.venv-$*/bin/pip install --quiet $(1) ".[$*]" paddlepaddle==$($*_PADDLE) hypothesis psutil pytest
+
+.venv-%/.installed: requirements-%.lock pyproject.toml
+	$(call install_host,--constraint $<)
+	touch $@
+
+lock-hosts: lock-paddlenlp2 lock-paddleformers
+
+lock-%:
+	$(call install_host)
+	{ echo "# Written by make lock-hosts."; .venv-$*/bin/pip list --format freeze --exclude paddle_resume --exclude pip --exclude setuptools; } > requirements-$*.lock
 
 lock:
 	$(PYTHON) -m venv --clear .venv-lock

@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle import _C_ops
+from paddle import _C_ops, _legacy_C_ops
 from paddle.distributed import collective
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
@@ -15,7 +15,8 @@ def patch() -> None:
     operators = vars(_C_ops)
     operators["adamw_"] = _through_master_weight(operators["adamw_"])
     operators["squared_l2_norm"] = _in_float32(operators["squared_l2_norm"])
-    operators["c_identity"] = lambda tensor, *options: tensor.clone()
+    # Paddle 2 calls the legacy one.
+    operators["c_identity"] = vars(_legacy_C_ops)["c_identity"] = lambda tensor, *options: tensor.clone()
     mp_ops._c_concat = collective._c_concat = _joined_columns
 
 

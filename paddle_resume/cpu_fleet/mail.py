@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 from paddle.base import core
+from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 
 
 class _Task(NamedTuple):
@@ -51,7 +52,8 @@ _mailboxes: dict[Any, _Mailbox] = {}
 
 
 def register(group: Any, store: Any) -> None:
-    if group.size() > 2:
+    # Where Paddle can only send and receive in batches, two neighbours send at once, and gloo's sends block.
+    if group.size() > 2 or not hasattr(p2p_communication, "_p2p_ops"):
         _mailboxes[group] = _Mailbox(store, group.rank())
 
 

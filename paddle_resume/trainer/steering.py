@@ -83,12 +83,16 @@ class Steering:
     def __iter__(self) -> Iterator[Any]:
         self._tracker.epoch_ended = False
         self._tracker.before_batch()
+        is_empty = True
         for batch in self._loader:
+            is_empty = False
             self._tracker.batch_handed_out()
             yield batch
             self._tracker.before_batch()
             if self._after_redo and self._redo_is_done():
                 return
+        if is_empty:  # PaddleNLP 2.8 notices that only in its first epoch, and would spin for ever in a later one
+            self._trainer.control.should_training_stop = True
 
     # Events.
 

@@ -31,7 +31,8 @@ def spelled(flags):
     """PaddleNLP's flags as the host spells them, and with PaddleNLP's defaults."""
     if not IS_FORMERS:
         return flags
-    spelt = {"amp_master_grad": False, "sharding": "", "split_param": False, "stage1_reduce_avg": False}
+    spelt = {"amp_master_grad": False, "sharding": "", "split_param": False}
+    spelt["stage1_reduce_avg"] = flags.get("sharding") != "stage1"  # gloo cannot average
     for name, value in flags.items():
         if name.endswith("_parallel_config"):
             for word in value.split():

@@ -32,6 +32,10 @@ def _build(family, *, virtual=1, splits_sequences=False, **changes):
     for name in FUSED.keys() & changes.keys():  # the constructor drops these
         setattr(config, name, changes[name])
     pipelined = False
+    if hosted.IS_FORMERS:
+        config.fuse_rms_norm = False  # it has no kernel for the CPU
+        config.tensor_model_parallel_size = groups().get_model_parallel_world_size() if groups() else 1
+        config.tensor_parallel_degree = config.tensor_model_parallel_size
     if groups():
         config.tensor_parallel_degree = groups().get_model_parallel_world_size()
         config.tensor_parallel_rank = groups().get_model_parallel_rank()

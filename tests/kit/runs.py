@@ -70,11 +70,13 @@ class Recorder(stock.TrainerCallback):
         self.result.inputs.append(next(iter(inputs.values())).numpy())
 
     def on_step_end(self, args, state, control, optimizer, **kwargs):
-        self.result.steps.append(
-            (state.global_step, state.epoch, getattr(state, "consumed_samples", None), optimizer.get_lr())
-        )
+        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
+        samples = getattr(state, "consumed_samples", state.global_step * batch)  # the stock PaddleNLP 2.8 has none
+        self.result.steps.append((state.global_step, state.epoch, samples, optimizer.get_lr()))
 
     def on_log(self, args, state, control, logs, **kwargs):
+        if "global_save_step" in logs:  # PaddleFormers logs its saves
+            return
         kept = {key: logs[key] for key in ("loss", "eval_loss", "learning_rate", "progress_or_epoch") if key in logs}
         self.result.logs.append((state.global_step, kept))
 
