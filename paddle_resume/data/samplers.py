@@ -98,8 +98,7 @@ def forgets_epochs(sampler: Any) -> bool:
 
 def set_epoch(loader: object, epoch: int) -> None:
     """The stock loop does this for Paddle's distributed sampler, or for PaddleFormers' own, and for no other."""
-    sampler = loader.batch_sampler if isinstance(loader, paddle.io.DataLoader) else None
-    if isinstance(sampler, paddle.io.DistributedBatchSampler | DefaultSampler) or lineage.is_a(
-        sampler, "MappingBatchSampler"
-    ):
+    sampler: Any = loader.batch_sampler if isinstance(loader, paddle.io.DataLoader) else None
+    is_paddles = isinstance(sampler, paddle.io.DistributedBatchSampler | DefaultSampler)
+    if is_paddles or lineage.is_a(sampler, "MappingBatchSampler"):
         sampler.set_epoch(epoch)

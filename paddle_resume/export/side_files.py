@@ -25,7 +25,7 @@ _NEVER = (
     *("*model_state*.pdparams*", "optimizer*.pdopt", "rng_state*.pth", "scheduler.pdparams", "scaler.pdparams"),
 )
 _OF_THE_LAYOUT = re.compile(
-    r"\w+_parallel_(degree|rank)|virtual_pp_degree|(fuse_)?sequence_parallel(_allreduce)?|tensor_parallel_output"
+    r"\w+_parallel_(degree|size|rank)|virtual_pp_degree|(fuse_)?sequence_parallel(_allreduce)?|tensor_parallel_output"
 )
 
 

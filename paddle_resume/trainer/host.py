@@ -14,7 +14,7 @@ from paddle_resume import installed, lineage, log
 from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import UnsupportedError
 from paddle_resume.trainer.hosts.adapter import Adapter
-from paddle_resume.trainer.hosts.choice import adapter_for, default_module, require_hooks, warn_untested
+from paddle_resume.trainer.hosts.matching import adapter_for, default_module, require_hooks, warn_untested
 
 __all__ = ["default_module"]
 
@@ -59,8 +59,8 @@ class LateEpochs:
         return self._start(sys._getframe(1).f_locals["tr_loss"])
 
 
-def trainer_class(kind: type[Any]) -> type[Any] | None:
-    """The host's own Trainer among the bases of `kind`."""
+def trainer_class(kind: type[Any]) -> Any:
+    """The host's own Trainer among the bases of `kind`, or None."""
     return lineage.ancestor(kind, "Trainer")
 
 
@@ -157,7 +157,7 @@ def after_load(trainer: Any) -> None:
 def overrides(trainer: Any, name: str) -> bool:
     """Whether a class between the script and the host's Trainer, and not ours, defines the method."""
     classes = type(trainer).__mro__
-    between = classes[: classes.index(trainer_class(type(trainer)) or object)]
+    between = classes[: classes.index(trainer_class(type(trainer)))]
     return any(name in vars(kind) and not kind.__module__.startswith("paddle_resume.") for kind in between)
 
 

@@ -7,7 +7,10 @@ from typing import Any, ClassVar
 from paddle_resume import lineage
 from paddle_resume.trainer.hosts.adapter import Adapter
 
-_PADDLES_LAYOUT = "weights keep Paddle's names and shapes, so from_pretrained needs convert_from_hf=False"
+_PADDLES_LAYOUT = (
+    "weights keep Paddle's layout, and from_pretrained loads WRONG VALUES from a checkpoint unless it is given "
+    "convert_from_hf=False and load_checkpoint_format=None"
+)
 _NO_FLEX = "it is for the flex format"
 # These are named whenever they are on. The first four are by default.
 _INERT = {
