@@ -14,7 +14,8 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo bench bench-scale test test-hosts test-install test-kills test-long test-moves test-quick lint lock lock-hosts
+.PHONY: demo bench bench-scale soak test test-hosts test-install test-kills test-long test-moves test-quick
+.PHONY: lint lock lock-hosts
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -37,6 +38,10 @@ test-hosts: $(VENV)/.installed .venv-paddlenlp2/.installed .venv-paddleformers/.
 
 test-install:
 	scripts/test_install.sh $(PYTHON)
+
+SEED ?= 0
+soak: $(VENV)/.installed
+	$(BIN)/python -m tests.soak --seed $(SEED)
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/bench.py

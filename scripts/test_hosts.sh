@@ -27,7 +27,7 @@ jobs=()
 for environment in "$@"; do
     bin=$(realpath --no-symlinks "$environment/bin")
     name=$(basename "$environment")
-    (cd "$work" && "$bin/python" -m pytest -q -p no:cacheprovider --basetemp "tmp$name" tests/hosts >"$name.log" 2>&1) &
+    (cd "$work" && "$bin/python" -m pytest -q --disable-warnings --basetemp "tmp$name" tests/hosts >"$name.log" 2>&1) &
     jobs+=("$!:$name")
     # Each host trades checkpoints with those before it.
     HOST_PYTHONS+=$'\n'$(printf %q "$bin/python")

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from paddle_resume import IncompatibleCheckpointError
-from tests.kit import data, hosted, layouts, llms, models, parallel_models, runs
+from tests.kit import data, hosted, layouts, llms, models, nodes, parallel_models, runs
 from tests.kit.forks import on_ranks
 from tests.kit.hosted import stock
 from tests.kit.layouts import LAYOUTS, Layout, sharded
@@ -31,6 +31,16 @@ def test_a_sharded_run_with_dropout_equals_the_stock_trainers_and_resumes_exactl
     for expected, ours, resumed in on_ranks(2, _with_dropout, tmp_path):
         runs.assert_exact(ours, expected, 0)
         runs.assert_exact(resumed, expected, 2)
+
+
+def _on_two_disks(out):
+    options = TWO.options() | {"max_steps": 4, "save_steps": 3, "max_grad_norm": 0.0}
+    return nodes.run_on(out, "ab", **options), nodes.run_on(out, "ba", "auto", **options)
+
+
+def test_nodes_that_have_swapped_their_own_disks_resume_exactly(tmp_path):
+    for unbroken, resumed in on_ranks(2, _on_two_disks, tmp_path):
+        runs.assert_exact(resumed, unbroken, 3)
 
 
 @pytest.mark.parametrize("name", ["data", "split_param", "stage 2", "stage 3", "tensor"])
