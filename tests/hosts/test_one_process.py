@@ -8,7 +8,7 @@ import pytest
 
 from paddle_resume import IncompatibleCheckpointError, ResumeMixin, get_last_checkpoint
 from paddle_resume.store import staging
-from tests.kit import data, hosted, models
+from tests.kit import data, hosted, models, preempting
 from tests.kit.hosted import stock
 from tests.kit.runs import (
     assert_exact,
@@ -105,6 +105,16 @@ def test_early_stopping_and_the_best_model_survive_a_resume(tmp_path):
     unbroken = run(tmp_path / "out", callbacks=[stopper], **options)
     assert unbroken.steps[-1][0] == 4
     assert_exact(run(tmp_path / "again", tmp_path / "out/checkpoint-3", callbacks=[stopper], **options), unbroken, 3)
+
+
+def test_a_signal_breaks_off_an_evaluation_and_the_resume_does_it_again(tmp_path):
+    options = {"save_strategy": "no", "evaluation_strategy": "steps", "eval_steps": 5, "per_device_eval_batch_size": 2}
+    unbroken = run(tmp_path / "unbroken", model=preempting.Evaluated, **options)
+    options["save_on_signal"] = True
+    assert preempting.stopped(tmp_path / "out", model=preempting.in_evaluation(2), **options) == 5
+    resumed = run(tmp_path / "out", "auto", model=preempting.Evaluated, **options)
+    assert "eval_loss" in resumed.logs[0][1]
+    assert_exact(resumed, unbroken, 5)
 
 
 def test_from_pretrained_opens_a_checkpoint(tmp_path):

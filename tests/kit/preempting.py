@@ -5,10 +5,10 @@ import signal
 from functools import partial
 
 import paddle.distributed as dist
-from paddlenlp import trainer as stock
 
 from paddle_resume import Preempted
 from tests.kit import models
+from tests.kit.hosted import stock
 from tests.kit.runs import run
 
 
