@@ -10,6 +10,7 @@ from typing import Any
 
 from paddle_resume.errors import unsupported
 from paddle_resume.log import SECRET, logger
+from paddle_resume.stock.flags import words
 from paddle_resume.trainer import host
 
 _ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"
@@ -27,11 +28,6 @@ _INERT = {
 _NOISE = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 
 
-def _words(value: Any) -> list[str]:
-    """A flag that the host leaves as one string or splits into a list, depending on other flags."""
-    return [str(word) for word in (value.replace(",", " ").split() if isinstance(value, str) else value or []) if word]
-
-
 def watches(args: Any) -> bool:
     """Whether anything but the step number may ask for a save."""
     return any(getattr(args, name, 0) for name in ("save_on_signal", "save_minutes", "time_limit_minutes"))
@@ -46,7 +42,7 @@ def saves(args: Any) -> bool:
 
 
 def wants_background(args: Any) -> bool:
-    return bool(host.flag(args, "use_async_save")) or "async_save" in _words(args.unified_checkpoint_config)
+    return bool(host.flag(args, "use_async_save")) or "async_save" in words(vars(args), "unified_checkpoint_config")
 
 
 def refuse_unsupported(trainer: Any) -> None:
@@ -55,7 +51,7 @@ def refuse_unsupported(trainer: Any) -> None:
     used = {
         "auto parallel": args.enable_auto_parallel,
         '--sharding "offload"': any(option.value == "offload" for option in args.sharding),
-        "enable_fuse_optimizer_states": "enable_fuse_optimizer_states" in _words(args.sharding_parallel_config),
+        "enable_fuse_optimizer_states": "enable_fuse_optimizer_states" in words(vars(args), "sharding_parallel_config"),
         "--flatten_param_grads": args.flatten_param_grads,
     }
     for name, is_used in used.items():
@@ -69,7 +65,7 @@ def refuse_unsupported(trainer: Any) -> None:
 def warn_inert(args: Any) -> None:
     """Name, in one warning, every stock checkpoint flag that is set and has no effect."""
     reasons = {f"--{name}": reason for name, reason in _INERT.items() if getattr(args, name, None)}
-    if options := [word for word in _words(args.unified_checkpoint_config) if word != "async_save"]:
+    if options := [word for word in words(vars(args), "unified_checkpoint_config") if word != "async_save"]:
         reasons[f'--unified_checkpoint_config "{" ".join(options)}"'] = "weights and optimizer state are saved whole"
     if host.flag(args, "ckpt_quant_stage", "O0") != "O0":
         reasons["--ckpt_quant_stage"] = "a quantized checkpoint could not resume exactly"

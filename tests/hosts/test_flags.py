@@ -1,18 +1,17 @@
 """Each of the host's checkpoint flags is honoured, named in the one warning, or refused by name."""
 
-import dataclasses
 import re
 from types import SimpleNamespace
 
 import pytest
 
-from paddle_resume import TrainingArguments, UnsupportedError
+from paddle_resume import TrainingArguments
 from tests.kit import data, hosted, models
+from tests.kit.flags import FLAGS, VALUES, outcome
 from tests.kit.hosted import stock
-from tests.kit.runs import build, names_in, run, warnings_into
+from tests.kit.runs import build, names_in, run
 
 only_formers = pytest.mark.skipif(not hosted.IS_FORMERS, reason="PaddleFormers alone has it")
-ABOUT_CHECKPOINTS = re.compile(r"sav(e|ed)(_|$)|(^|_)load_|checkpoint|ckpt|resume|zcc|_hf|_ema|aoa|shard_num|signal")
 HONOURED = {
     *("resume_from_checkpoint", "save_strategy", "save_steps", "save_total_limit", "use_async_save"),
     *("ignore_load_lr_and_optim", "ignore_save_lr_and_optim", "load_best_model_at_end", "save_on_each_node"),
@@ -24,29 +23,6 @@ DEPENDENT = {
     *("zcc_workers_num", "zcc_pipeline_hooks_capacity_usage", "zcc_ema_interval", "zcc_ema_loss_threshold"),
     *("online_merge_ema", "flash_device_save_steps", "pdc_download_timeout"),
 }
-VALUES = {
-    "unified_checkpoint_config": "skip_save_model_weight",
-    "save_checkpoint_format": "sharding_io",
-    "load_checkpoint_format": "sharding_io",
-    "ckpt_quant_stage": "O1",
-    "output_signal_dir": "elsewhere",
-    "optim_shard_num": 2,
-    "save_rng_states": False,
-    "load_via_cpu": False,
-}
-FLAGS = [field.name for field in dataclasses.fields(stock.TrainingArguments) if ABOUT_CHECKPOINTS.search(field.name)]
-
-
-def outcome(out, **flags):
-    """The refusal, or the warnings. The flags are set past the host's own checks of how they combine."""
-    result = build(out, model=models.Smooth, max_steps=1)
-    vars(result.trainer.args).update(flags)
-    try:
-        with warnings_into(result.warnings):
-            result.trainer.train()
-    except UnsupportedError as error:
-        return [str(error)]
-    return [message for message in result.warnings if "no effect on checkpoints" in message]
 
 
 @pytest.mark.parametrize("name", sorted(set(FLAGS) - HONOURED - DEPENDENT))

@@ -41,7 +41,7 @@ class Life:
 class Diary(stock.TrainerCallback):
     def __init__(self, life):
         self.life = life
-        self.file = os.open(life.notes / f"rank-{dist.get_rank()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self.file = os.open(life.notes / f"rank-{dist.get_rank()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         self.steps = 0
 
     def note(self, **record):

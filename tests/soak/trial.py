@@ -87,9 +87,10 @@ class Trial:
         return Life(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue)
 
     def _start(self, life, meanwhile=None):
-        assert time.monotonic() < self.deadline, "the time is up"
+        left = int(self.deadline - time.monotonic())
+        assert left > 1, "the time is up"
         life.notes.mkdir(parents=True)
-        return job(len(life.seats), partial(live, life), meanwhile=meanwhile, timeout=180)
+        return job(len(life.seats), partial(live, life), meanwhile=meanwhile, timeout=left)
 
     def _unbroken(self):
         folder = self.folder / "unbroken"
