@@ -1,11 +1,12 @@
 """Operators that have no kernel for the CPU, or none for half precision."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle import _C_ops
+from paddle import _C_ops, _legacy_C_ops
 from paddle.distributed import collective
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
@@ -14,7 +15,8 @@ def patch() -> None:
     operators = vars(_C_ops)
     operators["adamw_"] = _through_master_weight(operators["adamw_"])
     operators["squared_l2_norm"] = _in_float32(operators["squared_l2_norm"])
-    operators["c_identity"] = lambda tensor, *options: tensor.clone()
+    # Paddle 2 calls the legacy one.
+    operators["c_identity"] = vars(_legacy_C_ops)["c_identity"] = lambda tensor, *options: tensor.clone()
     mp_ops._c_concat = collective._c_concat = _joined_columns
 
 
@@ -37,7 +39,9 @@ def _joined_columns(tensor: paddle.Tensor, group: Any = None) -> paddle.Tensor:
 
 def _through_master_weight(adamw: Callable[..., Any]) -> Callable[..., Any]:
     """The CPU's AdamW has no half-precision kernel: update the master weight, and round it."""
-    master_at, multi_precision_at = 6, -3  # among the arguments after the weight and its gradient
+    # Among the arguments after the weight and its gradient. AMSGrad adds one before each.
+    has_amsgrad = "amsgrad" in inspect.signature(paddle.optimizer.AdamW).parameters
+    master_at, multi_precision_at = (6, -3) if has_amsgrad else (5, -2)
 
     def update(weight: paddle.Tensor, gradient: paddle.Tensor, *args: Any) -> Any:
         master = args[master_at]

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from paddlenlp.trainer.trainer_utils import IntervalStrategy
-
 from paddle_resume.errors import unsupported
 from paddle_resume.log import SECRET, logger
+from paddle_resume.stock.flags import words
+from paddle_resume.trainer import host
 
 _ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"
 _INERT = {
@@ -21,7 +21,6 @@ _INERT = {
     "load_sharded_model": "every checkpoint is resharded as it is loaded",
     "force_reshard_pp": "every checkpoint is resharded as it is loaded",
     "ordered_save_group_size": "all ranks write at once",
-    "save_on_each_node": "all ranks write to one output_dir, which they must share",
     "pdc_download_ckpt": "nothing is downloaded",
     "auto_parallel_resume_form_hybrid_parallel": "auto parallel is not supported",
 }
@@ -29,47 +28,50 @@ _INERT = {
 _NOISE = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 
 
-def _words(value: Any) -> list[str]:
-    """A flag that the host leaves as one string or splits into a list, depending on other flags."""
-    return [str(word) for word in (value.replace(",", " ").split() if isinstance(value, str) else value or []) if word]
-
-
 def watches(args: Any) -> bool:
     """Whether anything but the step number may ask for a save."""
     return any(getattr(args, name, 0) for name in ("save_on_signal", "save_minutes", "time_limit_minutes"))
 
 
+def is_never(strategy: Any) -> bool:
+    return bool(getattr(strategy, "value", strategy) == "no")
+
+
 def saves(args: Any) -> bool:
-    return args.save_strategy is not IntervalStrategy.NO or watches(args)
+    return not is_never(args.save_strategy) or watches(args)
 
 
 def wants_background(args: Any) -> bool:
-    return bool(args.use_async_save) or "async_save" in _words(args.unified_checkpoint_config)
+    return bool(host.flag(args, "use_async_save")) or "async_save" in words(vars(args), "unified_checkpoint_config")
 
 
-def refuse_unsupported(args: Any) -> None:
+def refuse_unsupported(trainer: Any) -> None:
     """Before the host spends minutes on wrapping the model."""
+    args, adapter = trainer.args, host.of(trainer)
     used = {
         "auto parallel": args.enable_auto_parallel,
         '--sharding "offload"': any(option.value == "offload" for option in args.sharding),
-        "enable_fuse_optimizer_states": "enable_fuse_optimizer_states" in _words(args.sharding_parallel_config),
+        "enable_fuse_optimizer_states": "enable_fuse_optimizer_states" in words(vars(args), "sharding_parallel_config"),
         "--flatten_param_grads": args.flatten_param_grads,
     }
     for name, is_used in used.items():
         if is_used:
             raise unsupported(name)
+    for name, is_used in adapter.refused(trainer).items():
+        if is_used:
+            raise unsupported(f"{name} on {adapter.name} {adapter.tested}")
 
 
 def warn_inert(args: Any) -> None:
     """Name, in one warning, every stock checkpoint flag that is set and has no effect."""
     reasons = {f"--{name}": reason for name, reason in _INERT.items() if getattr(args, name, None)}
-    if options := [word for word in _words(args.unified_checkpoint_config) if word != "async_save"]:
+    if options := [word for word in words(vars(args), "unified_checkpoint_config") if word != "async_save"]:
         reasons[f'--unified_checkpoint_config "{" ".join(options)}"'] = "weights and optimizer state are saved whole"
-    if args.ckpt_quant_stage != "O0":
+    if host.flag(args, "ckpt_quant_stage", "O0") != "O0":
         reasons["--ckpt_quant_stage"] = "a quantized checkpoint could not resume exactly"
-    if args.output_signal_dir != args.output_dir:
+    if host.flag(args, "output_signal_dir", args.output_dir) != args.output_dir:
         reasons["--output_signal_dir"] = "a checkpoint is complete when it has its manifest.json"
-    if reasons:
+    if reasons := reasons | host.of(args).inert(args):
         lines = (f"{flag}: {reason}" for flag, reason in reasons.items())
         logger.warning("\n  ".join(["These flags have no effect on checkpoints:", *lines]))
 

@@ -5,10 +5,10 @@ count of packed samples includes some that were only read ahead. So the skip is 
 """
 
 import functools
+import sys
 from typing import Any, NamedTuple
 
-from paddlenlp.datasets import IterDataset
-
+from paddle_resume import lineage
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
@@ -25,20 +25,23 @@ class _Skip(NamedTuple):
     data_before: Any
 
 
-def _note_skips() -> None:
-    """A skip drops the dataset's hold on its source."""
-    stock_skip = IterDataset.skip
+def note_skips() -> None:
+    """A skip drops the dataset's hold on its source, and comes before the script makes its Trainer."""
+    for package in lineage.PACKAGES:
+        if module := sys.modules.get(f"{package}.datasets.dataset"):
+            _note_skips_of(module.IterDataset)
+
+
+@functools.cache
+def _note_skips_of(kind: Any) -> None:
+    stock_skip = kind.skip
 
     @functools.wraps(stock_skip)
     def skip(dataset: Any, n: int) -> Any:
         setattr(dataset, _LAST_SKIP, _Skip(n, dataset.data))
         return stock_skip(dataset, n)
 
-    IterDataset.skip = skip
-
-
-# At import, because the script skips before it makes its Trainer.
-_note_skips()
+    kind.skip = skip
 
 
 def take_over(trainer: Any, loader: ResumableLoader, saved: Progress) -> None:

@@ -3,10 +3,11 @@
 import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.sequence_parallel_utils import register_sequence_parallel_allreduce_hooks
-from paddlenlp import transformers
-from paddlenlp.peft import LoRAConfig, LoRAModel
 
 from paddle_resume import ShardingIO
+from tests.kit import hosted
+
+transformers, peft = hosted.module("transformers"), hosted.module("peft")
 
 SIZES = {
     "vocab_size": 32,
@@ -31,6 +32,10 @@ def _build(family, *, virtual=1, splits_sequences=False, **changes):
     for name in FUSED.keys() & changes.keys():  # the constructor drops these
         setattr(config, name, changes[name])
     pipelined = False
+    if hosted.IS_FORMERS:
+        config.fuse_rms_norm = False  # it has no kernel for the CPU
+        config.tensor_model_parallel_size = groups().get_model_parallel_world_size() if groups() else 1
+        config.tensor_parallel_degree = config.tensor_model_parallel_size
     if groups():
         config.tensor_parallel_degree = groups().get_model_parallel_world_size()
         config.tensor_parallel_rank = groups().get_model_parallel_rank()
@@ -90,6 +95,6 @@ def lora(base_folder):
     base = llama(**FUSED)
     ShardingIO(base).load(base_folder, weights_only=True)
     targets = [".*qkv_proj.*", ".*gate_up_fused_proj.*", ".*down_proj.*"]
-    model = LoRAModel(base, LoRAConfig(target_modules=targets, r=2, lora_dropout=0.0, dtype="float32"))
+    model = peft.LoRAModel(base, peft.LoRAConfig(target_modules=targets, r=2, lora_dropout=0.0, dtype="float32"))
     model.mark_only_lora_as_trainable()
     return model
