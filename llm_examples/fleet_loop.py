@@ -34,19 +34,20 @@ def main() -> None:
         raise SystemExit(f"{script.text} is too short: it needs over {script.sequence_length} bytes.")
 
     paddle.set_device(args.device)
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, "sharding_degree": ranks}
-    fleet.init(is_collective=True, strategy=strategy)
     paddle.seed(args.seed + rank)  # for dropout; Fleet hands rank 0's weights to all
     model = build_model(script)
     schedule = paddle.optimizer.lr.CosineAnnealingDecay(args.learning_rate, args.max_steps)
     optimizer = paddle.optimizer.AdamW(schedule, parameters=model.parameters())
-    model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+    if ranks > 1:  # on one rank, Fleet takes any model for a pipeline
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, "sharding_degree": ranks}
+        fleet.init(is_collective=True, strategy=strategy)
+        model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
 
     io = ShardingIO(model, optimizer)
     restored = io.load(args.output_dir, missing_ok=True)
     # The place in the data is the loop's to keep. Counted in samples, it holds on any number of ranks.
-    done, consumed = (restored.step, restored.extra["consumed"]) if restored else (0, 0)
+    done, consumed = (restored.step or 0, restored.extra["consumed"]) if restored else (0, 0)
     journal = Journal(script.journal, rank)
 
     for step in range(done + 1, args.max_steps + 1):

@@ -39,13 +39,15 @@ def main() -> None:
     for block in model.llama.layers:
         block.mlp = Mixture(script.hidden_size, script.num_experts)
     paddle.seed(args.seed + 1 + args.process_index)
-    Trainer(
+    trainer = Trainer(
         model=model,
         args=args,
         train_dataset=Sequences(read_text(script.text), script.sequence_length, script.max_samples),
         data_collator=collate,
         callbacks=[AverageExpertGradients(), Journal(script.journal, args.process_index)],
-    ).train()
+    )
+    trainer.train()
+    trainer.save_model()
 
 
 if __name__ == "__main__":

@@ -105,6 +105,8 @@ def test_pretraining_with_a_config_as_windows_saves_it(tmp_path):
 
 def test_the_hand_written_loop(tmp_path):
     assert_survives_a_kill(tmp_path, "fleet_loop", 2, SMALL)
+    forked("fleet_loop", 1, [*SMALL, "--max_steps", STEPS + 1], shutil.copytree(tmp_path / "out", tmp_path / "alone"))
+    assert [entry["samples"] for entry in journal(tmp_path, "alone")] == [list(range(8))], "the fifth epoch begins"
 
 
 def test_the_mixture_of_experts_on_its_own_degree_and_another(tmp_path):
@@ -153,9 +155,8 @@ def test_full_fine_tuning_with_sharding(tmp_path, finetuning):
 
 def test_lora(tmp_path, finetuning):
     assert_survives_a_kill(tmp_path, "finetune", 1, [*finetuning, "--lora", "true"])
-    saved = [name for path in tmp_path.glob(f"out/checkpoint-{STEPS}/*model*.safetensors") for name in load_file(path)]
-    assert saved
-    assert all("lora_" in name for name in saved)
+    saved = load_file(tmp_path / f"out/checkpoint-{STEPS}/model-00001-of-00001.safetensors")
+    assert {name.rpartition(".")[2] for name, tensor in saved.items() if tensor.ndim > 1} == {"lora_A", "lora_B"}
 
 
 @pytest.mark.parametrize(
