@@ -21,6 +21,12 @@ refuse() { say "$*"; exit 2; }
 [[ "$restarts,$limit" =~ ^(0|[1-9][0-9]*),(0|[1-9][0-9]*)$ ]] ||
     refuse "MAX_RESTARTS and TIME_LIMIT_MINUTES must be whole numbers, and are '$restarts' and '$limit'."
 command -v pgrep >/dev/null || refuse "pgrep is needed to find the workers. Install procps."
+words=" ${*,,} "
+words=${words//=/ }
+[[ ${words//" --resume_from_checkpoint auto "/ } != *" --resume_from_checkpoint "* ]] ||
+    refuse "each start resumes with auto. To begin from another checkpoint, copy or link it into output_dir."
+[[ $words != *" --time_limit_minutes "* ]] ||
+    refuse "each restart would get --time_limit_minutes anew. Set TIME_LIMIT_MINUTES instead."
 
 signalled=0
 trap 'signalled=1' TERM USR1 INT
@@ -42,10 +48,11 @@ for ((attempt = 0; ; attempt++)); do
     launcher=$!
 
     # A launcher that is signalled kills its workers after 30 seconds, so the signal goes past it. It is repeated,
-    # because a worker ignores it until train() begins.
+    # because a worker ignores it until train() begins. A launcher that still waits for other nodes has no workers.
     while kill -0 $launcher 2>/dev/null; do
         if ((signalled)); then
-            for worker in $(pgrep -P $launcher); do kill -USR1 "$worker" 2>/dev/null; done
+            workers=$(pgrep -P $launcher) || kill -TERM $launcher 2>/dev/null
+            for worker in $workers; do kill -USR1 "$worker" 2>/dev/null; done
         fi
         sleep 0.5
     done

@@ -11,7 +11,7 @@ from paddle_resume.cli.output import Report
 from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError
 from paddle_resume.offline import choosing, summaries
 from paddle_resume.offline.summaries import Summary, lookup
-from paddle_resume.store import catalog, commit, lock
+from paddle_resume.store import catalog, commit, lock, nodes
 from paddle_resume.store.retention import Retention, candidate
 
 
@@ -78,8 +78,9 @@ def _plan(run: Path, asked: Retention) -> tuple[list[Summary], dict[Path, str], 
             best.add(name)
         if not entry.is_sound:
             reasons[path] = "damaged"
-        elif entry.unconfirmed:
-            reasons[path] = "perhaps not on every node"
+        # Another node may lack this one, and then only an older one is whole.
+        elif newest is None and entry.node and not nodes.stands_alone(path):
+            reasons[path] = "needs other nodes' folders"
         elif entry.renamed or path.is_symlink():
             reasons[path] = "a link or a copy"
         # As in a rotation: the stock Trainer takes no lock, and nothing proves its newest checkpoint sound.

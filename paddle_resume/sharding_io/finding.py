@@ -4,21 +4,21 @@ import functools
 import pickle
 from pathlib import Path
 
-from paddle_resume.errors import CheckpointNotFoundError
+from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, listed
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import disks
 from paddle_resume.state import ranks
 from paddle_resume.store import names
 from paddle_resume.store.catalog import Entry
 from paddle_resume.store.locate import Located, locate
-from paddle_resume.store.sightings import Sightings, key_of, sighted
+from paddle_resume.store.sightings import Sightings, key_of, sighted, strangers
 
 
 def find(path: Path, *, weights_only: bool, missing_ok: bool, each_node: bool, hint: Path | None = None) -> Located:
     """Collective. Rank 0 looks, or with `each_node` every rank does, on its own disk."""
     disks.check_flag(each_node)
     look = functools.partial(locate, path, weights_only=weights_only, missing_ok=missing_ok, hint=hint)
-    if not each_node or ranks.world_size() == 1:
+    if not each_node:
         return ranks.from_first(look)
 
     here, own, absence = Located([]), [], None
@@ -41,11 +41,20 @@ def find(path: Path, *, weights_only: bool, missing_ok: bool, each_node: bool, h
         return Located([])
 
     run = path if any(is_run) else None
+    if pair := strangers(saves):
+        raise CheckpointError(
+            f"The nodes hold checkpoints of two runs that never met, {listed(map(_described, pair))}, so neither is "
+            "the newest. Delete the other run's from the nodes, or pass the folder of the checkpoint to go on from."
+        )
     held = {key_of(entry): entry.path for entry in reversed(own)}
     saves = saves if run else saves[:1]
     paths = [held.get(key_of(save), run / save.path.name if run else path) for save in saves]
     stock = frozenset(at for at, save in zip(paths, saves, strict=True) if save.stock)
     return Located(paths, run, any(is_foreign), stock, tuple(None if save.stock else key_of(save) for save in saves))
+
+
+def _described(entry: Entry) -> str:
+    return f"{entry.path} of {entry.saved_at}"
 
 
 def _committed(everywhere: Sightings) -> list[Entry]:

@@ -52,7 +52,10 @@ def opened(path: Path, identity: str, *, thoroughly: bool) -> SpreadCheckpoint:
         content = nodes.joined(manifests, holders, near=set(held.files))
         if not nodes.is_whole(content, manifests):
             if missing := nodes.absent(manifests):
-                said.append(f"{path.name} lacks what {missing} saved, which no disk of this job has.")
+                said.append(
+                    f"{path.name} lacks what {missing} saved, which no disk of this job has. If that node is only "
+                    "away, stop and bring it back."
+                )
             raise DamagedCheckpointError(" ".join(said) or f"The manifests of {path.name} do not add up.")
     if said and ranks.rank() == 0:
         logger.warning(f"DAMAGED CHECKPOINT: {' '.join(said)} Other nodes have all that is needed of {path.name}.")
@@ -101,6 +104,13 @@ def _all_manifests(held: _Held, views: list[_View], path: Path) -> list[Manifest
 
 def _encoded(held: _Held, index: int) -> bytes:
     return manifest.encode(held.manifests[index])
+
+
+def keep(path: Path, identity: str, fault: DamagedCheckpointError) -> None:
+    """A save that was passed over may be mended on another node. The note keeps this one's part from rotation."""
+    entry = catalog.examine(path, 0)
+    if entry.identity == identity and not entry.damage_noted:
+        catalog.note_damage(path, fault)
 
 
 def check_stock_is_everywhere(path: Path) -> None:

@@ -33,7 +33,7 @@ def load(
     check: Callable[[Restored], None] | None,
 ) -> Restored | None:
     """Load the first sound checkpoint. A later one overwrites all that a damaged one had set."""
-    faults = []
+    faults: list[DamagedCheckpointError] = []
     touched: set[Key] = set()
     if located.paths:
         state.sharding.settle()
@@ -44,15 +44,12 @@ def load(
         return _restore(state, opened, weights_only, strict, check, touched)
 
     for path, identity in itertools.zip_longest(located.paths, located.identities):
-        # Of a save on several disks, only a rank that finds damage on its own takes a note.
         takes_notes = ranks.rank() == 0 and identity is None
         try:
             if identity:
-                return _from_disks(state, path, identity, weights_only, restore)
-            restored = restore(_from_folder(state, path, located, weights_only))
-            if takes_notes and not weights_only:
-                catalog.note_damage(path, None)
-            return restored
+                restored = _from_disks(state, path, identity, weights_only, restore)
+            else:
+                restored = restore(_from_folder(state, path, located, weights_only))
         except DamagedCheckpointError as fault:
             if takes_notes and not located.foreign:
                 catalog.note_damage(path, fault)
@@ -61,6 +58,13 @@ def load(
                 raise DamagedCheckpointError(f"{fault} {advice}") from fault
             catalog.warn_damaged(path, fault)
             faults.append(fault)
+            continue
+        if takes_notes and not weights_only:
+            catalog.note_damage(path, None)
+        for passed, its_identity, its_fault in zip(located.paths, located.identities, faults, strict=False):
+            if its_identity:
+                holdings.keep(passed, its_identity, its_fault)
+        return restored
     if located.run is not None:
         raise catalog.all_damaged(located.run, faults)
     return None

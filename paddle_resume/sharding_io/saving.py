@@ -114,7 +114,7 @@ class Saver:
             if len(set(steps)) > 1:
                 raise SaveError(f"All ranks must save the same step, and they gave {list(steps)}.")
             if run.disk.is_led_here:
-                draft = self._draft(request, run.sequence, optimizer, node)
+                draft = self._draft(request, run, optimizer, node)
                 plan = self._commit_plan(request, run, folder, draft, indexed=assigned.has_all_weights)
             if background:
                 snapshot = self._buffers.snapshot(lives, defer_optimizer=request.defer_optimizer_copy)
@@ -132,13 +132,13 @@ class Saver:
             self.last = self.last and replace(self.last, pause_seconds=max(ranks.gather(time.monotonic() - called)))
         return request.target
 
-    def _draft(self, request: Request, sequence: int, optimizer: OptimizerState | None, node: Node | None) -> Manifest:
+    def _draft(self, request: Request, run: RunFolder, optimizer: OptimizerState | None, node: Node | None) -> Manifest:
         try:
             metadata = msgspec.json.decode(msgspec.json.encode(dict(request.metadata)))
         except (TypeError, ValueError, RecursionError) as error:
             raise SaveError(f"The metadata of a checkpoint must be JSON: {error}.") from error
         return Manifest(
-            sequence=sequence,
+            sequence=run.sequence,
             global_step=int(request.step),
             saved_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             layout=self._state.layout,
@@ -149,6 +149,7 @@ class Saver:
             pieces=(),
             after_stock=catalog.stock_fingerprints(request.run),
             metric=request.score(),
+            origins=run.origins,
             node=node,
         )
 

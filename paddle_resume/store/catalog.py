@@ -29,7 +29,10 @@ class Entry:
     identity: str | None = None  # of the save
     node: manifest.Node | None = None
     nodes: frozenset[int | None] = frozenset()  # whose folders this one is, or was put together from
+    saved_at: str = ""
+    origins: tuple[str, ...] = ()  # as in the manifest
     unconfirmed: bool = False  # its node does not know whether the others committed too
+    needs_others: bool = False  # it is unconfirmed, and not whole by itself
     damage_noted: bool = False
 
     @property
@@ -136,6 +139,7 @@ def examine(path: Path, step: int) -> Entry:
     entry = Entry(path, step, damage_noted=has_damage_note(path))
     try:
         content = manifest.read(path / names.MANIFEST, pieces=False)
+        unconfirmed = bool(content.node) and os.path.lexists(path / names.UNCONFIRMED)
         entry = replace(
             entry,
             sequence=content.sequence,
@@ -145,7 +149,10 @@ def examine(path: Path, step: int) -> Entry:
             identity=content.identity,
             node=content.node,
             nodes=frozenset([content.node.index, *map(names.node_of, contents(path))] if content.node else []),
-            unconfirmed=bool(content.node) and os.path.lexists(path / names.UNCONFIRMED),
+            saved_at=content.saved_at,
+            origins=content.origins,
+            unconfirmed=unconfirmed,
+            needs_others=unconfirmed and not nodes.stands_alone(path),
         )
         Checkpoint(path, content).check_sizes()
     except CheckpointError as fault:

@@ -44,7 +44,7 @@ def commit(
     """Make `staging`, whose files are on disk, the checkpoint `target`.
 
     `stale` is what `target` held before the save began. With `keep_as`, a checkpoint that is there
-    already gets that prefix to its name, and is not deleted. Of a node's folder, `confirm` deletes it.
+    already gets that prefix to its name, and is not deleted. A node leaves it to `retire_replaced`.
     """
     encoded = manifest.encode(content)
     if content.node:
@@ -69,6 +69,9 @@ def confirm(target: Path) -> None:
     """Every node has committed its folder of this save."""
     (target / names.UNCONFIRMED).unlink()
     fsync(target)
+
+
+def retire_replaced(target: Path) -> None:
     if (old := target.with_name(names.REPLACED + target.name)).exists():
         _retire(old, target)
 
@@ -152,10 +155,10 @@ def tidy(run: Path) -> None:
         if name.startswith((names.STAGING, names.DELETING)):
             _remove(run / name)
         elif original != name and names.step_of(original) is not None:
-            if catalog.is_ours(run / original):
-                _retire(run / name, run / original)
-            else:
+            if not catalog.is_ours(run / original):
                 _bring_back(run / name, run / original)
+            elif not os.path.lexists(run / original / names.UNCONFIRMED):
+                _retire(run / name, run / original)
 
 
 def _clear_pending(folder: Path) -> None:

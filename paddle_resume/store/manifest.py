@@ -75,6 +75,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     pieces: tuple[Stored, ...]
     after_stock: tuple[str, ...] = ()  # fingerprints of the stock checkpoints that the run's folder held at the save
     metric: Metric | None = None
+    origins: tuple[str, ...] = ()  # an id for each start in an empty folder that this save knows of
     node: Node | None = None  # if set, the files and the pieces are only this node's
 
     @property

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, listed
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.plan.writes import first_coverage_fault
 from paddle_resume.store import manifest, names
@@ -52,6 +52,15 @@ def held_in(path: Path) -> Manifest:
     """What one folder holds of a save, be that all of it or not."""
     found = manifests_in(path)
     return joined(found) if found[0].node else found[0]
+
+
+def stands_alone(path: Path) -> bool:
+    """Whether a node's folder needs no other, as under data parallel."""
+    try:
+        whole_in(path)
+    except CheckpointError:
+        return False
+    return True
 
 
 def whole_in(path: Path) -> Manifest:

@@ -70,22 +70,15 @@ def candidate(entry: catalog.Entry) -> Candidate:
     return Candidate(entry.path.name, entry.step, entry.metric)
 
 
-def rotate(run: Path, retention: Retention, doubtful: Collection[object] = ()) -> None:
-    """The stock Trainer's checkpoints count too. Damaged ones, links, copies and other folders neither count nor go.
-
-    `doubtful` has the identities of saves that another node lacks. They go in their turn, but take nobody's place.
-    """
+def rotate(run: Path, retention: Retention) -> None:
+    """The stock Trainer's checkpoints count too. Damaged ones, links, copies and other folders neither count nor go."""
     if not retention.deletes:
         return
     try:
         sound = [entry for entry in catalog.scan(run) if entry.is_sound and not entry.renamed]
         # A stock checkpoint goes only when a newer one of ours has taken its place.
         superseded = itertools.dropwhile(lambda entry: entry.stock is not None, sound)
-        counted = [entry for entry in superseded if not entry.path.is_symlink()]
-        sure = retention.reasons([candidate(entry) for entry in counted if entry.identity not in doubtful])
-        for each in retention.surplus([candidate(entry) for entry in counted]):
-            if each.name in sure:
-                continue
+        for each in retention.surplus([candidate(entry) for entry in superseded if not entry.path.is_symlink()]):
             sweeper.remove(commit.withdraw(run / each.name))
             logger.info(f"Deleted {run / each.name}, which no retention rule keeps.")
     except (OSError, CheckpointError) as error:

@@ -31,27 +31,26 @@ class Sightings:
             self._saves[key_of(entry)].append(entry)
 
     @property
-    def highest_sequence(self) -> int:
-        return max((entry.sequence or 0 for entries in self._saves.values() for entry in entries), default=0)
+    def entries(self) -> list[Entry]:
+        return [entry for entries in self._saves.values() for entry in entries]
 
     def is_committed(self, entry: Entry) -> bool:
-        """Whether every node got as far as its commit. One that has confirmed the save knew that."""
+        """Whether every node got as far as its commit, or need not have. One that has confirmed the save knew that."""
         entries = self._saves[key_of(entry)]
-        return not all(each.unconfirmed for each in entries) or _has_every_node(entries)
-
-    def is_doubtful(self, entry: Entry) -> bool:
-        """Whether some node's folder of this save is damaged or gone."""
-        return bool(entry.node) and not _has_every_node([each for each in self._saves[key_of(entry)] if each.is_sound])
+        count = entry.node.count if entry.node else 1
+        present = {index for each in entries for index in each.nodes}
+        return not all(each.needs_others for each in entries) or present.issuperset(range(count))
 
     def newest_first(self) -> list[Entry]:
         """One entry for each save, committed or not. As on one disk, those with no manifest to read come first."""
         firsts = [min(entries, key=lambda entry: entry.renamed) for entries in self._saves.values()]
-        known = {entry.path.name for entries in self._saves.values() for entry in entries if entry.identity}
+        known = {entry.path.name for entry in self.entries if entry.identity}
         ours = [entry for entry in firsts if entry.identity]
         unreadable = [entry for entry in firsts if not (entry.identity or entry.stock or entry.path.name in known)]
         return unreadable + catalog.newest_first(ours, [entry for entry in firsts if entry.stock])
 
 
-def _has_every_node(entries: Sequence[Entry]) -> bool:
-    count = next((entry.node.count for entry in entries if entry.node), 1)
-    return {index for entry in entries for index in entry.nodes}.issuperset(range(count))
+def strangers(newest_first: Sequence[Entry]) -> tuple[Entry, Entry] | None:
+    """The newest save, and one of a run that it never knew. Their sequence numbers say nothing of each other."""
+    ours = [entry for entry in newest_first if entry.identity]
+    return next(((ours[0], entry) for entry in ours if not set(entry.origins) <= set(ours[0].origins)), None)

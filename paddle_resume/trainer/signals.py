@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from paddle.io.dataloader import dataloader_iter
@@ -29,18 +29,20 @@ class Signals:
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         """Collective."""
+        stays: list[int] = []
         try:
             with ranks.together():
                 self._take_over()
             with _workers_shielded():
                 yield
         except Preempted:
-            # The launcher repeats its signal, which would turn the exit status into that of a kill.
+            # The launcher signals the ranks that are slow to exit, which would turn their status into that of a kill.
+            stays = [number for number, handler in self._previous.items() if handler == signal.SIG_DFL]
             for number in CAUGHT:
                 atexit.register(signal.signal, number, signal.SIG_IGN)
             raise
         finally:
-            self._put_back()
+            self._put_back(but=stays)
         if self.pending and not self.answered:
             # It came too late for a save, so it counts as one that came just after train().
             signal.raise_signal(self.pending)
@@ -53,9 +55,10 @@ class Signals:
             # Native code that is reading a socket or a file may not expect EINTR.
             signal.siginterrupt(number, False)
 
-    def _put_back(self) -> None:
+    def _put_back(self, but: Container[int] = ()) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            if number not in but:
+                signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
         if os.getpid() == self._process:

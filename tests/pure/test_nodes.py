@@ -8,19 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_resume import DamagedCheckpointError
-from paddle_resume.store import catalog, commit, names, retention, sweeper
+from paddle_resume.store import catalog, commit, names
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import Node
-from paddle_resume.store.retention import Retention
 from paddle_resume.store.sightings import Sightings, sighted
 from paddle_resume.store.stretches import Stretch, merged, window
 from tests.kit.command import ok, run, save
 
 
-def part(disk, step, index=0, *, name=None, confirmed=True, **fields):
-    path = save(disk, step, node=Node(name or f"save {step}", index, 2, 9), **fields)
+def part(disk, step, index=0, *, name=None, confirmed=True, pieces=9, **fields):
+    path = save(disk, step, node=Node(name or f"save {step}", index, 2, pieces), **fields)
     if confirmed:
         commit.confirm(path)
+        commit.retire_replaced(path)
     return path
 
 
@@ -38,7 +38,13 @@ def test_a_save_counts_if_all_nodes_committed_it_or_one_knows_that_they_did(tmp_
             part(tmp_path / str(index), 1, index, confirmed=confirmed)
     everywhere = seen(tmp_path / "0", tmp_path / "1")
     (entry,) = everywhere.newest_first()
-    assert (everywhere.is_committed(entry), everywhere.is_doubtful(entry)) == (committed, second is None)
+    assert everywhere.is_committed(entry) == committed
+
+
+def test_an_unconfirmed_folder_that_needs_no_other_counts(tmp_path):
+    part(tmp_path, 1, confirmed=False, pieces=2)
+    everywhere = seen(tmp_path)
+    assert [everywhere.is_committed(entry) for entry in everywhere.entries] == [True]
 
 
 def test_the_nodes_folders_count_the_same_when_copied_into_one(tmp_path):
@@ -55,6 +61,7 @@ def test_what_a_save_replaces_stays_until_it_is_confirmed_and_comes_back_if_it_n
     before = sorted(os.listdir(tmp_path / "checkpoint-1"))
     path = part(tmp_path, 1, 1, name="new", confirmed=False, sequence=2)
     assert [entry.identity for entry in seen(tmp_path).newest_first()] == ["new", "old"]
+    commit.tidy(tmp_path)
     commit.take_back(path)
     assert (os.listdir(tmp_path), sorted(os.listdir(path))) == (["checkpoint-1"], before)
 
@@ -63,21 +70,11 @@ def test_what_a_save_replaces_stays_until_it_is_confirmed_and_comes_back_if_it_n
     assert set(os.listdir(path)) ^ set(before) == {names.node_manifest_name(index, 2) for index in (0, 1)}
 
 
-def test_a_save_that_another_node_lacks_takes_no_place_within_the_limit(tmp_path):
-    def left_after(step):
-        part(tmp_path, step)
-        retention.rotate(tmp_path, Retention(2), doubtful={"save 2"})
-        sweeper.wait()
-        return sorted(catalog.numbered_folders(tmp_path).values())
-
-    assert [left_after(step) for step in (1, 2, 3, 4)] == [[1], [1, 2], [1, 2, 3], [3, 4]]
-
-
-def test_prune_does_not_count_on_a_save_that_may_be_on_this_node_alone(tmp_path):
-    paths = [part(tmp_path, step, confirmed=step < 3) for step in (1, 2, 3)]
+def test_prune_counts_only_on_a_folder_that_needs_no_other(tmp_path):
+    paths = [part(tmp_path, step, pieces=2 if step == 2 else 9) for step in (1, 2, 3)]
     assert ok("prune", tmp_path, "--keep", 1, "--yes")["delete"] == [str(paths[0])]
-    assert ok("inspect", paths[1])["global_step"] == 2
-    refused = run("export", paths[1], tmp_path / "export")
+    assert ok("inspect", paths[2])["global_step"] == 3
+    refused = run("export", paths[2], tmp_path / "export")
     assert (refused.status, "lacks what node 2 of 2 saved" in refused.err) == (2, True)
 
 

@@ -17,8 +17,8 @@ from paddle_resume import IncompatibleCheckpointError, get_last_checkpoint, open
 from paddle_resume.offline import checking
 from paddle_resume.sharding_io import peers, reading
 from paddle_resume.state import ranks, relay
-from paddle_resume.store import staging
-from tests.kit import command, layouts, llms, models
+from paddle_resume.store import commit, staging
+from tests.kit import command, layouts, llms, models, s3
 from tests.kit.files import flip_bit
 from tests.kit.forks import attempt, on_ranks
 from tests.kit.layouts import LAYOUTS
@@ -111,6 +111,26 @@ def two_nodes(folder):
     resume("a failed write", callbacks=[fail], save_total_limit=1)
     staging.deliver = deliver
 
+    def mend(disks):
+        shutil.copytree(folder / "sharded/b/checkpoint-4", disks / "b/checkpoint-4")
+
+    disks = copy("mended", "one lacks the newest", mend)
+    found["mended"] = run_on(disks, "ab", lambda disk: disk / "checkpoint-4", **SHARDED)
+
+    def mixed(disks):
+        shutil.rmtree(disks / "b")
+        shutil.copytree(folder / "shared", disks / "b")
+
+    disks = copy("strangers", "replicated", mixed)
+    found["strangers"] = attempt(lambda: run_on(disks, "ab", "auto", **REPLICATED))
+    on_first(lambda: shutil.rmtree(disks / "b/checkpoint-4"))
+    run_on(disks, "ab", lambda disk: disk / "checkpoint-4", **REPLICATED)
+    found["strangers, settled"] = run_on(disks, "ab", "auto", **REPLICATED)
+
+    with mock.patch.object(commit, "confirm", side_effect=OSError if dist.get_rank() else commit.confirm):
+        resume("unconfirmed", save_total_limit=1)
+    found["confirmed later"] = run_on(folder / "unconfirmed", "ab", "auto", **SHARDED)
+
     run_stock(folder / "stock/a", **SHARDED)
     found["stock"] = attempt(lambda: run_on(folder / "stock", "ab", "auto", **SHARDED))
     return found
@@ -193,10 +213,12 @@ def test_stock_files_that_differ_between_nodes_are_refused(found):
     assert all("rank 1 does not see the same files" in rank["stock"] for rank in found)
 
 
-def test_damage_is_reported_and_noted_where_it_is(found, folder):
-    for case, where in [("a flipped bit", "a"), ("a damaged replica", "b")]:
+def test_damage_is_reported_and_keeps_from_rotation_what_may_be_needed_to_mend_it(found, folder):
+    for case, where in [("a flipped bit", "ab"), ("a damaged replica", "b")]:
         assert any("DAMAGED" in line and ".safetensors does not match" in line for line in found[0][case][1].warnings)
-        assert list((folder / case).rglob("DAMAGED.txt")) == [folder / case / where / "checkpoint-4/DAMAGED.txt"]
+        assert sorted((folder / case).rglob("DAMAGED.txt")) == [
+            folder / case / disk / "checkpoint-4/DAMAGED.txt" for disk in where
+        ]
 
 
 def on_both(*names):
@@ -205,7 +227,25 @@ def on_both(*names):
 
 def test_each_node_rotates_its_own_folder(found, folder):
     assert listing(folder / "same order") == on_both("checkpoint-6")
-    assert listing(folder / "one lacks the newest") == on_both("checkpoint-3", "checkpoint-6")
+
+
+def test_a_save_that_is_passed_over_is_kept_and_resumes_once_its_node_is_back(found, folder):
+    kept = ["checkpoint-3", "checkpoint-6"]
+    assert listing(folder / "one lacks the newest") == {"a": sorted([*kept, "checkpoint-4"]), "b": kept}
+    for rank in found:
+        assert_exact(rank["mended"], rank["sharded"], 4)
+
+
+def test_a_node_that_returns_with_another_run_does_not_take_over(found):
+    for rank in found:
+        assert "two runs that never met" in rank["strangers"]
+        assert rank["strangers, settled"].first_step == 6
+
+
+def test_no_node_deletes_anything_while_one_has_not_confirmed(found, folder):
+    assert listing(folder / "unconfirmed") == on_both("checkpoint-2", "checkpoint-4", "checkpoint-6")
+    assert [rank["confirmed later"].first_step for rank in found] == [6, 6]
+    assert not list((folder / "unconfirmed").rglob("UNCONFIRMED"))
 
 
 def test_a_save_that_fails_on_one_node_costs_no_node_its_last_checkpoint(found, folder):
@@ -229,6 +269,18 @@ def test_the_offline_tools_check_one_nodes_folder_and_read_the_joined_ones(found
     joined, shared = (open_checkpoint(folder / run / "checkpoint-4") for run in ("copied into one/a", "shared"))
     assert_same_tensors(*({name: each.read(name) for name in each.tensors} for each in (joined, shared)))
     assert command.ok("export", joined.path, tmp_path / "export")["files"] == ["model.safetensors"]
+
+
+def from_a_url(port, folder, url):
+    # Every rank looks for the folder that rank 0 downloaded to, so there is no fence here.
+    with s3.pointed_at(port):
+        return run(folder / str(dist.get_rank()), url, save_on_each_node=True, **SHARDED)
+
+
+def test_a_checkpoint_in_a_store_resumes_on_disks_that_are_not_shared(found, folder, store, tmp_path):
+    store.copy_in(folder / "shared/checkpoint-4")
+    for resumed, rank in zip(on_ranks(2, from_a_url, store.port, tmp_path, store.url), found, strict=True):
+        assert_exact(resumed, rank["shared"], 4)
 
 
 # Several ranks to a node, other layouts, and other numbers of nodes.

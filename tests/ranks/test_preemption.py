@@ -108,6 +108,17 @@ def test_all_ranks_stop_at_one_step_and_the_resume_is_exact(found, case):
         assert evaluated[0] == evaluated[1] != []
 
 
+def exit_slowly(out):
+    step = stopped(out, callbacks=[at("on_step_end", 1)], save_on_signal=True, max_steps=3)
+    send()  # as the launcher does, once another rank has exited
+    time.sleep(0.1)
+    return step
+
+
+def test_a_rank_that_is_slow_to_exit_after_a_stop_survives_the_launchers_signal(tmp_path):
+    assert on_ranks(1, exit_slowly, tmp_path) == [1]
+
+
 def end_with_a_worker(orderly):
     """As after an evaluation that was broken off. A forked rank runs no exit handlers by itself."""
     with Signals().caught():

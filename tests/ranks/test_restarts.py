@@ -57,10 +57,19 @@ def flags(out):
 
 
 @contextlib.contextmanager
-def unattended(folder, ranks, source, *words, **variables):
+def unattended(folder, ranks, source, *words, nodes=1, **variables):
     (folder / "script.py").write_text(source)
     command = [EXAMPLES / "run_unattended.sh", "--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
-    command += ["--nproc_per_node", str(ranks), "--log_dir", folder / "logs", folder / "script.py", *words]
+    command += [
+        "--nnodes",
+        str(nodes),
+        "--nproc_per_node",
+        str(ranks),
+        "--log_dir",
+        folder / "logs",
+        folder / "script.py",
+        *words,
+    ]
     variables |= {"PYTHON": sys.executable, "PYTHONPATH": f"{PROJECT}:{EXAMPLES}"}
     variables |= {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"}
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | variables
@@ -100,7 +109,7 @@ def test_the_job_comes_back_after_a_worker_is_killed_and_ends_bit_identical(tmp_
 
 
 def test_a_signal_goes_past_the_launcher_and_the_job_asks_to_be_queued_again(tmp_path):
-    with unattended(tmp_path, 1, LATE_LISTENER, TIME_LIMIT_MINUTES="60") as process:
+    with unattended(tmp_path, 1, LATE_LISTENER, "--resume_from_checkpoint=Auto", TIME_LIMIT_MINUTES="60") as process:
         deadline = time.monotonic() + 300
         while not (tmp_path / "started").exists() and process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -109,8 +118,27 @@ def test_a_signal_goes_past_the_launcher_and_the_job_asks_to_be_queued_again(tmp
         assert process.wait(300) == 75
     heard, words = json.loads((tmp_path / "heard").read_text())
     assert heard == signal.SIGUSR1, "the launcher's own signal, which starts its 30 seconds, is SIGTERM"
-    assert words[:-1] == ["--resume_from_checkpoint", "auto", "--save_on_signal", "true", "--time_limit_minutes"]
+    assert words[1:-1] == ["--resume_from_checkpoint", "auto", "--save_on_signal", "true", "--time_limit_minutes"]
     assert 50 < float(words[-1]) <= 60
+
+
+@pytest.mark.long
+def test_a_signal_ends_a_launcher_that_is_still_waiting_for_other_nodes(tmp_path):
+    with unattended(tmp_path, 1, "", nodes=2) as process:
+        deadline = time.monotonic() + 300
+        while b"Waiting peer" not in (tmp_path / "output").read_bytes() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        process.terminate()
+        assert process.wait(120) == 75
+
+
+@pytest.mark.parametrize(
+    "words", ["--resume_from_checkpoint old", "--resume_from_checkpoint=old", "--time_limit_minutes 5"]
+)
+def test_a_flag_that_the_script_would_overrule_is_refused(tmp_path, words):
+    with unattended(tmp_path, 1, "", *words.split()) as process:
+        assert process.wait(60) == 2
+    assert "each " in (tmp_path / "output").read_text()
 
 
 @pytest.mark.parametrize("variable", ["MAX_RESTARTS", "TIME_LIMIT_MINUTES"])
