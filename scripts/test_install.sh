@@ -3,7 +3,8 @@
 # Usage: test_install.sh PYTHON
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-source="git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"
+# Before 24.1, pip rejects such a URL unless it names a host.
+source="git+file://localhost$checkout@$(git -C "$checkout" rev-parse HEAD)"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 "$1" -m venv "$work/venv"
