@@ -18,3 +18,8 @@ def ancestor(kind: type[Any], *names: str) -> type[Any] | None:
 
 def is_a(value: object, *names: str) -> bool:
     return ancestor(type(value), *names) is not None
+
+
+def opens_as_hugging_face(model: object) -> bool:
+    """Whether its from_pretrained would take weights in Paddle's layout for Hugging Face's, with no error."""
+    return package_of(ancestor(type(model), "PretrainedModel", "LoRAModel")) == "paddleformers"

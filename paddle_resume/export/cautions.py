@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from paddle_resume.errors import listed
 from paddle_resume.offline import contents
+from paddle_resume.offline.summaries import lookup
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.store.arrays import far_apart
 from paddle_resume.store.checkpoint import Checkpoint
@@ -20,6 +21,11 @@ def on_weights(checkpoint: Checkpoint) -> list[str]:
     if apart := [key.name for key, copy in copies.items() if _is_apart(checkpoint, copy)]:
         notes.append(
             f"The pipeline's stages held different values of the tied {listed(apart)}. The export has the first's."
+        )
+    if lookup(checkpoint.manifest.metadata, bool, "arguments", "convert_from_hf") is not None:
+        notes.append(
+            "Open this with convert_from_hf=False and load_checkpoint_format=None. By default, PaddleFormers takes "
+            "the weights for Hugging Face's, and loads wrong values with no error."
         )
     if any(piece.name.endswith("gate_up_fused_proj.lora_B") for piece in pieces):
         notes.append(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import paddle
 
-from paddle_resume.lineage import is_a
+from paddle_resume.lineage import is_a, opens_as_hugging_face
 from paddle_resume.state import pipeline
 from paddle_resume.state.wrappers import model_chain
 
@@ -35,6 +35,8 @@ class ModelState:
     @property
     def index_name(self) -> str | None:
         """The index through which from_pretrained finds the weights, if it can use them."""
+        if opens_as_hugging_face(self._model):
+            return None
         if not self._is_peft:
             return "model.safetensors.index.json"
         return "peft_model.safetensors.index.json" if self._is_lora and self.adapter_only else None

@@ -8,7 +8,7 @@ import pytest
 
 from paddle_resume import IncompatibleCheckpointError, ResumeMixin, get_last_checkpoint
 from paddle_resume.store import staging
-from tests.kit import data, hosted, models, preempting
+from tests.kit import command, data, hosted, models, preempting
 from tests.kit.hosted import stock
 from tests.kit.runs import (
     assert_exact,
@@ -117,10 +117,16 @@ def test_a_signal_breaks_off_an_evaluation_and_the_resume_does_it_again(tmp_path
     assert_exact(resumed, unbroken, 5)
 
 
-def test_from_pretrained_opens_a_checkpoint(tmp_path):
+def test_from_pretrained_gives_the_right_weights_or_an_error(tmp_path):
     trained = run(tmp_path, model=models.llama, **LLAMA)
-    options = {"convert_from_hf": False, "load_checkpoint_format": None} if hosted.IS_FORMERS else {}
-    opened = type(trained.trainer.model).from_pretrained(str(tmp_path / "checkpoint-4"), **options)
+    kind, folder, options = type(trained.trainer.model), tmp_path / "checkpoint-4", {}
+    if hosted.IS_FORMERS:
+        with pytest.raises(OSError, match="model"):
+            kind.from_pretrained(str(folder))
+        exported = command.ok("export", folder, tmp_path / "export")
+        folder, options = exported["path"], {"convert_from_hf": False, "load_checkpoint_format": None}
+        assert "convert_from_hf=False and load_checkpoint_format=None" in exported["notes"][0]
+    opened = kind.from_pretrained(str(folder), **options)
     assert_same_tensors(weights_of(opened), trained.weights)
     assert paddle.load(str(tmp_path / "checkpoint-4/training_args.bin")).max_steps == 4
 

@@ -7,16 +7,12 @@ from typing import Any, ClassVar
 from paddle_resume import lineage
 from paddle_resume.trainer.hosts.adapter import Adapter
 
-_PADDLES_LAYOUT = (
-    "weights keep Paddle's layout, and from_pretrained loads WRONG VALUES from a checkpoint unless it is given "
-    "convert_from_hf=False and load_checkpoint_format=None"
-)
 _NO_FLEX = "it is for the flex format"
 # These are named whenever they are on. The first four are by default.
 _INERT = {
     "save_checkpoint_format": "checkpoints have one format; save_model() and --save_hf_steps still follow the flag",
     "load_checkpoint_format": "a checkpoint's format is told from its files",
-    "save_to_hf": _PADDLES_LAYOUT,
+    "save_to_hf": "weights keep Paddle's layout, so from_pretrained opens a checkpoint only after paddle-resume export",
     "convert_from_hf": "a resume converts nothing",
     "load_from_hf": "a resume converts nothing; load such weights with from_pretrained",
     "load_sharded_model_remap_parameter_name": "tensors go by their names in the model",
