@@ -285,7 +285,7 @@ def test_from_pretrained_opens_what_two_ranks_wrote_between_them(folder, two):
         ("damaged", r"DamagedCheckpointError: .*optimizer-00002-of-00002.safetensors does not match"),
         ("mistyped", r"CheckpointNotFoundError: .*holds checkpoint-1, "),
         ("disagree", r"CheckpointError: The ranks disagree"),
-        ("unshared", r"SaveError: .*must share one output_dir"),
+        ("unshared", r"SaveError: .*Rank 1 cannot see what rank 0 writes to its output_dir"),
         ("offload", r'UnsupportedError: .*--sharding "offload"'),
         (("full", False), r"SaveError: .*checkpoint-2 was not saved.*No space left"),
         (("full", True), r"SaveError: .*checkpoint-2 was not saved.*No space left"),

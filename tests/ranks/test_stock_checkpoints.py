@@ -27,6 +27,8 @@ from tests.kit.stocks import (
     unified,
 )
 
+pytestmark = pytest.mark.long
+
 ONE, FUSION = "one process", "stage 1, fusion and overlap"
 LLAMA = {"model": partial(llms.llama, **llms.FUSED, tie_word_embeddings=True, num_hidden_layers=1)}
 TIED = {"model": partial(llms.qwen2, tie_word_embeddings=True)}

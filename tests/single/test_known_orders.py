@@ -3,10 +3,11 @@
 import paddle
 from hypothesis import given
 from hypothesis import strategies as st
+from paddlenlp.utils.batch_sampler import DistributedBatchSampler as PretrainingSampler
 
 from paddle_resume.data.cursor import Batching
 from paddle_resume.data.orders import described
-from paddle_resume.data.samplers import DefaultSampler, PretrainingSampler, batching_of, known_order
+from paddle_resume.data.samplers import DefaultSampler, batching_of, known_order
 
 
 @given(st.data(), st.integers(1, 60), st.integers(1, 5), st.integers(1, 4), st.booleans(), st.booleans())
