@@ -65,7 +65,7 @@ $(VENV)/.installed: requirements-dev.lock pyproject.toml
 
 .venv-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet --editable ".[gpu]" || \
+	.venv-gpu/bin/pip install --quiet --editable ".[gpu]" "paddlepaddle-gpu>=3" || \
 		{ echo "Paddle 3 for GPUs is not on PyPI. Set PIP_EXTRA_INDEX_URL to Paddle's index for your CUDA version."; exit 1; }
 	touch $@
 

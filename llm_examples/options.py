@@ -20,7 +20,7 @@ def parse(*kinds: type) -> tuple[Any, ...]:
     parser = PdArgumentParser(kinds)
     *parsed, unknown = parser.parse_args_into_dataclasses(flags + words, return_remaining_strings=True)
     if unknown:
-        raise SystemExit(f"Unknown options: {' '.join(unknown)}. Pass --help for the list.")
+        raise SystemExit(f"Unknown options: {' '.join(unknown)}. A config comes before all flags. --help lists those.")
     return tuple(parsed)
 
 

@@ -73,11 +73,11 @@ class ResumableLoader:
         return None not in (dataset_length, self.dataset_length) and dataset_length != self.dataset_length
 
     def resized(self, cursor: Cursor) -> Cursor | None:
-        """`cursor` in a dataset of this run's length. Only an order that never shuffles keeps its place there.
+        """`cursor` in a dataset of this run's length. Only the first epoch of an unshuffled order has a place there.
 
         Pretraining scripts size their dataset by --max_steps and the global batch.
         """
-        if cursor.kind != PretrainingOrder.kind or self.dataset_length is None:
+        if cursor.kind != PretrainingOrder.kind or cursor.epoch or self.dataset_length is None:
             return None
         order = described(cursor.order).for_ranks(self.batching.world_size, self.dataset_length)
         return replace(cursor, order=order.describe(), exhausted=False) if cursor.samples <= order.size else None

@@ -14,9 +14,7 @@ from paddle_resume import installed, lineage, log
 from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import UnsupportedError
 from paddle_resume.trainer.hosts.adapter import Adapter
-from paddle_resume.trainer.hosts.matching import adapter_for, default_module, require_hooks, warn_untested
-
-__all__ = ["default_module"]
+from paddle_resume.trainer.hosts.matching import adapter_for, require_hooks, warn_untested
 
 # After these, a script may expect the folder of the checkpoint to exist.
 SAVE_CALLERS = ("_save_checkpoint", "_maybe_log_save_evaluate")

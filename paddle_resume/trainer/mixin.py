@@ -48,6 +48,7 @@ class _Hooks(_AnyTrainer):
     _signals: Signals
     _clock = staticmethod(clock.since_start)
     _stock_order: Inherited | None = None  # set if the run began under the stock Trainer
+    _script_skip = 0  # samples that the script dropped from its stream at some resume
     _mirroring: Mirroring
     _host_scheduler: tuple[Any, int] | None = None  # the last that the host made, and for how many steps
 

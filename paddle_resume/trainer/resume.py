@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -49,6 +49,7 @@ class _Metadata(msgspec.Struct):
 
     arguments: _Arguments
     best: _Best | None
+    script_skip: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
 
 
 def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
@@ -73,8 +74,7 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
         restored = replace(restored, metadata=restored.metadata | {"arguments": arguments_then})
     else:
         saved = _progress(restored)
-    if args.ignore_data_skip:
-        script_skip.take_over(trainer, loader, saved)
+    trainer._script_skip = script_skip.take_over(trainer, loader, saved, restored.metadata.get("script_skip", 0))
     known = set(vars(trainer.state))
     vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
     trainer.state.best_model_checkpoint = best.find(restored, args)

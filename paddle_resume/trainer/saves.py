@@ -45,6 +45,7 @@ class Saves:
                 "consumed_samples": state.consumed_samples,
                 "best": best.describe(state),
                 "arguments": flags.recorded(args),
+                "script_skip": trainer._script_skip,
                 **stock_order.recorded(trainer._stock_order),
             },
             weights_only=bool(args.ignore_save_lr_and_optim),

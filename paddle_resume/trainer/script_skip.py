@@ -44,17 +44,31 @@ def _note_skips_of(kind: Any) -> None:
     kind.skip = skip
 
 
-def take_over(trainer: Any, loader: ResumableLoader, saved: Progress) -> None:
-    """Collective. If the script has skipped what the checkpoint consumed, undo that and clear ignore_data_skip."""
-    dataset = _skipped(trainer.train_dataset, _consumed(trainer.args, saved))
+def take_over(trainer: Any, loader: ResumableLoader, saved: Progress, stayed: int) -> int:
+    """Collective. If the script has skipped what the checkpoint consumed, undo that and clear ignore_data_skip.
+
+    `stayed` is a skip that the saved run could not undo, so that its cursor counts from there. Returns this run's.
+    """
     # With --distributed_dataloader, some ranks have no data.
-    skipped, fits = zip(*ranks.gather((dataset is not None, _fits(loader, saved))), strict=True)
-    if not (any(skipped) and all(fits)):
-        return
-    if dataset is not None:
-        dataset.data = vars(dataset).pop(_LAST_SKIP).data_before
-    trainer.args.ignore_data_skip = False
-    logger.info("The script skipped the consumed samples itself. The checkpoint's exact place is used instead.")
+    stream = _stream(trainer.train_dataset)
+    if trainer.args.ignore_data_skip:
+        count, last = _consumed(trainer.args, saved), getattr(stream, _LAST_SKIP, None)
+        matches, fits = zip(*ranks.gather((last and last.samples == count, _fits(loader, saved))), strict=True)
+        if not any(matches):
+            return 0
+        if not all(fits):
+            logger.warning(
+                f"The checkpoint's place does not fit this loader, so the script's own skip of {count:,} samples "
+                "stays. Samples may be lost or repeated, and the stream ends with this epoch."
+            )
+            return count
+        if last:
+            stream.data = vars(stream).pop(_LAST_SKIP).data_before
+        trainer.args.ignore_data_skip = False
+        logger.info("The script skipped the consumed samples itself. The checkpoint's exact place is used instead.")
+    if stayed and stream is not None:
+        stream.skip(stayed)
+    return stayed
 
 
 def _consumed(args: Any, saved: Progress) -> int:
@@ -63,11 +77,12 @@ def _consumed(args: Any, saved: Progress) -> int:
     return int((saved.trainer_state.get("trial_params") or {}).get("zero_padding_global_step", by_steps))
 
 
-def _skipped(dataset: Any, count: int) -> Any:
+def _stream(dataset: Any) -> Any:
+    """The host's IterDataset within the wrappers, if there is one."""
     for _ in range(_MOST_WRAPPERS):
+        if lineage.is_a(dataset, "IterDataset"):
+            return dataset
         own = getattr(dataset, "__dict__", {})
-        if _LAST_SKIP in own:
-            return dataset if own[_LAST_SKIP].samples == count else None
         dataset = own.get("data", own.get("dataset"))
     return None
 

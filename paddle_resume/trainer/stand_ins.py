@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paddle_resume.trainer import host
 from paddle_resume.trainer.arguments import ResumeArguments
+from paddle_resume.trainer.hosts.matching import default_module
 from paddle_resume.trainer.mixin import ResumeMixin
 
-_stock: Any = host.default_module()
+_stock: Any = default_module()
 _StockTrainer: Any = _stock.Trainer
 _StockArguments: Any = _stock.TrainingArguments
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from paddle_resume import TrainingArguments
+from paddle_resume import TrainingArguments, UnsupportedError
 from tests.kit import data, hosted, models
 from tests.kit.flags import FLAGS, VALUES, outcome
 from tests.kit.hosted import stock
@@ -49,6 +49,14 @@ def test_what_cannot_be_checkpointed_is_refused_before_the_first_step(tmp_path, 
     (message,) = outcome(tmp_path, **REFUSED[name])
     assert f"cannot checkpoint {name} on {hosted.LOGGER}" in message
     assert names_in(tmp_path) == []
+
+
+@only_formers
+def test_a_function_that_would_load_over_the_restored_weights_is_refused(tmp_path):
+    trainer = build(tmp_path).trainer
+    trainer.resume_from_custom_func = print
+    with pytest.raises(UnsupportedError, match="resume_from_custom_func"):
+        trainer.train()
 
 
 def test_the_default_flags_write_our_format_alone_and_raise_no_other_warning(tmp_path):

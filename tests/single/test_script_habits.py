@@ -15,8 +15,8 @@ from tests.kit.runs import assert_exact, assert_same_tensors, run
 STEPS = {"max_steps": 9, "per_device_train_batch_size": 2}
 
 
-def lazy(skipped=None):
-    stream = IterDataset(range(10))
+def lazy(skipped=None, length=10):
+    stream = IterDataset(range(length))
     return (stream if skipped is None else stream.skip(skipped)).map(data.sample)
 
 
@@ -61,6 +61,21 @@ def test_a_skip_that_the_cursor_cannot_replace_stays(tmp_path, skipped, workers)
     assert run(tmp_path, "auto", **options, **STEPS | {"max_steps": 3}).seen == [skipped, skipped + 1]
 
 
+@pytest.mark.parametrize("skipped", [12, None], ids=["the script skips again", "it does not"])
+def test_the_resume_after_one_with_such_a_skip_goes_on_where_that_left_off(tmp_path, skipped):
+    def life(steps, skipped, **more):
+        options = {"data": partial(lazy, skipped, 100), "ignore_data_skip": bool(skipped), "max_steps": steps}
+        return run(tmp_path, "auto", **STEPS | options | more)
+
+    life(4, None, dataloader_num_workers=2)
+    second = life(6, 8)
+    assert second.seen == [8, 9, 10, 11]
+    assert any("own skip of 8 samples stays" in warning for warning in second.warnings)
+    for steps, skips, seen in [(7, skipped, [12, 13]), (8, None, [14, 15])]:
+        later = life(steps, skips)
+        assert (later.seen, later.warnings) == (seen, [])
+
+
 PRETRAINING = {"sampler": "pretraining", "lr_scheduler_type": "constant", "gradient_accumulation_steps": 2}
 
 
@@ -74,7 +89,8 @@ def test_pretraining_goes_on_in_a_dataset_that_is_sized_by_max_steps(tmp_path, l
     assert any(f"had {length} samples, and now has 40" in warning for warning in resumed.warnings)
 
 
-def test_but_not_in_one_that_ends_before_the_place(tmp_path):
-    run(tmp_path, data=partial(data.Points, 40), max_steps=3, **PRETRAINING)
-    with pytest.raises(IncompatibleCheckpointError, match=r"40 samples.* 16"):
-        run(tmp_path, "auto", data=partial(data.Points, 16), max_steps=5, **PRETRAINING)
+@pytest.mark.parametrize(("before", "now"), [(40, 16), (16, 40)], ids=["it ends before the place", "second epoch"])
+def test_but_not_where_the_place_means_nothing_in_it(tmp_path, before, now):
+    run(tmp_path, data=partial(data.Points, before), max_steps=3, **PRETRAINING)
+    with pytest.raises(IncompatibleCheckpointError, match=rf"{before} samples.* {now}"):
+        run(tmp_path, "auto", data=partial(data.Points, now), max_steps=5, **PRETRAINING)

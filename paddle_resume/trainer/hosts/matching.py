@@ -1,10 +1,11 @@
 """Which adapter serves a class, and whether that host has all that the mixin holds on to."""
 
+import contextlib
 import functools
 import inspect
 import re
 from collections.abc import Sequence
-from importlib import import_module
+from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any
 
@@ -30,8 +31,8 @@ def _version(package: str) -> str:
     return str(getattr(import_module(package), "__version__", "0")).partition(".post")[0]
 
 
-def adapter_for(package: str) -> Adapter:
-    major = int(re.sub(r"\D.*", "", _version(package)) or 0)
+def adapter_for(package: str, version: str | None = None) -> Adapter:
+    major = int(re.sub(r"\D.*", "", version or _version(package)) or 0)
     return next(each for each in ADAPTERS if each.package == package and each.since <= major)
 
 
@@ -42,9 +43,12 @@ def default_module() -> ModuleType:
         module = import_module(f"{package}.trainer")
         module.Trainer  # noqa: B018 (PaddleFormers imports it only now)
     except (ImportError, RuntimeError, AttributeError) as error:
+        extra = package
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            extra = adapter_for(package, metadata.version(package)).extra
         raise InstallError(
             f"{package} is installed, but does not import: {error}. It needs older releases of some packages than it "
-            f"asks for, and {installed.command(package)} brings those. To use another host, set {installed.CHOICE}."
+            f"asks for, and {installed.command(extra)} brings those. To use another host, set {installed.CHOICE}."
         ) from error
     return module
 

@@ -74,6 +74,8 @@ class PaddleFormers(Adapter):
             "--optim muon": args.optim.value == "muon",
             "--context_parallel_size": getattr(args, "context_parallel_size", 1) > 1,
             "--expert_model_parallel_size": getattr(args, "expert_model_parallel_size", 1) > 1,
+            # The host calls it after our restore.
+            "resume_from_custom_func": getattr(trainer, "resume_from_custom_func", None),
             "a PaddleFleet model": getattr(trainer, "using_fleet_model", False),
         }
 
