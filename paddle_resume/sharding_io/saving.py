@@ -51,7 +51,6 @@ class Saver:
         self._timeout = timeout
         self._each_node = each_node
         self._folders: dict[Path, RunFolder] = {}
-        self._latest: RunFolder | None = None
         self.least_sequence = 0  # numbers up to this one are taken elsewhere
         self._planner = Planner(state.layout)
         self._buffers = Buffers()
@@ -66,14 +65,15 @@ class Saver:
     def prepare(self, run: Path) -> RunFolder:
         self.wait()
         disk = self._claims.enter_context(disks.claimed(run, each_node=self._each_node))
-        self._folders[run] = self._latest = RunFolder(run, disk)
-        return self._latest
+        self._folders[run] = RunFolder(run, disk)
+        return self._folders[run]
 
     def reserve(self, *, weights_only: bool) -> None:
         self.wait()
         with ranks.together():
             lives = self._tensors(None if weights_only else self._state.optimizer_state())
-        disk = self._latest.disk if self._latest else Disk(tuple(range(ranks.world_size())), 0, 1)
+        shared = Disk(tuple(range(ranks.world_size())), 0, 1)
+        disk = next((run.disk for run in self._folders.values()), shared)
         self._buffers.reserve(self._planner.share(lives, {}, disk).tensors)
 
     def _tensors(self, optimizer: OptimizerState | None) -> list[Live]:

@@ -132,6 +132,12 @@ def two_nodes(folder):
     found["confirmed later"] = run_on(folder / "unconfirmed", "ab", "auto", **SHARDED)
 
     run_stock(folder / "stock/a", **SHARDED)
+    stocks = {"sampler": "paddle", "model": models.Smooth} | SHARDED
+    unbroken = run_stock(folder / "stock on a shared disk", **stocks)
+    named, flag = folder / "stock on a shared disk/checkpoint-4", {"save_on_each_node": True}
+    resumed = run(folder / f"from stock {dist.get_rank()}", named, **stocks | flag)
+    weights = run(folder / f"from weights {dist.get_rank()}", named, ignore_load_lr_and_optim=True, **stocks | flag)
+    found["stock, shared"] = unbroken, resumed, weights
     found["stock"] = attempt(lambda: run_on(folder / "stock", "ab", "auto", **SHARDED))
     return found
 
@@ -209,7 +215,10 @@ def test_what_cannot_be_resumed_is_refused_on_every_rank_and_left_as_it_is(found
     assert not list((folder / case).rglob("DAMAGED.txt"))
 
 
-def test_stock_files_that_differ_between_nodes_are_refused(found):
+def test_stock_files_resume_if_all_nodes_see_the_same(found):
+    for unbroken, resumed, from_weights in (rank["stock, shared"] for rank in found):
+        assert (resumed.first_step, from_weights.first_step) == (4, 0)
+        assert_same_tensors(resumed.weights, unbroken.weights)
     assert all("rank 1 does not see the same files" in rank["stock"] for rank in found)
 
 

@@ -13,6 +13,7 @@ from paddlenlp import trainer as stock
 
 from paddle_resume import InstallError, ResumeArguments, ResumeMixin, Trainer, TrainingArguments, UnsupportedError
 from paddle_resume.state import engines
+from paddle_resume.trainer.hosts import matching
 from tests.kit import models
 from tests.kit.runs import build
 
@@ -34,6 +35,14 @@ def test_a_missing_hook_is_an_error_that_says_what_to_install(hook):
     older = type("Trainer", (), {name: value for name, value in vars(stock.Trainer).items() if name != hook})
     with pytest.raises(InstallError, match=rf"lacks Trainer\.{hook}\b[^.]*\. Install paddlenlp==3.0.0b4"):
         type("Mine", (ResumeMixin, older), {})
+
+
+@pytest.mark.parametrize(("version", "extra"), [("2.8.1", "paddlenlp2"), ("3.0.0b4", "paddlenlp")])
+def test_a_host_that_does_not_import_is_offered_the_extra_for_its_version(monkeypatch, version, extra):
+    monkeypatch.setitem(sys.modules, "paddlenlp.trainer", None)
+    monkeypatch.setattr(matching.metadata, "version", lambda package: version)
+    with pytest.raises(InstallError, match=rf"does not import.*\[{extra}\]"):
+        matching.default_module()
 
 
 def test_the_other_hosts_arguments_are_refused_and_its_model_gets_a_warning(tmp_path, monkeypatch, log):
