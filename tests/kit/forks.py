@@ -46,6 +46,15 @@ def attempt(action):
     return "no error"
 
 
+def kill_tree(process):
+    """SIGKILL a launcher that still runs, and its workers, which it puts into process groups of their own."""
+    if process.poll() is None:
+        launcher = psutil.Process(process.pid)
+        for member in [launcher, *launcher.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
 @dataclass
 class Ended:
     status: int  # negative: killed by that signal

@@ -1,6 +1,5 @@
 """Each example through its shell script: a real SIGKILL and the same command again, against the unbroken run."""
 
-import contextlib
 import importlib
 import json
 import os
@@ -11,14 +10,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import tokenizers
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 from safetensors.numpy import load_file
 
 from paddle_resume import open_checkpoint
-from tests.kit.forks import on_ranks
+from tests.kit.forks import kill_tree, on_ranks
 
 pytestmark = pytest.mark.long
 
@@ -46,11 +44,7 @@ def in_shell(name, ranks, flags, out, journal, *, kill=False):
         while process.poll() is None and time.monotonic() < deadline and not (kill and committed.exists()):
             time.sleep(0.005)
     finally:
-        if process.poll() is None:
-            launcher = psutil.Process(process.pid)
-            for member in [launcher, *launcher.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+        kill_tree(process)
     assert process.wait() == (-9 if kill else 0), log.read_text(errors="replace")[-5000:]
 
 

@@ -10,11 +10,10 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from paddle_resume.cpu_fleet import free_port
-from tests.kit.forks import on_ranks
+from tests.kit.forks import kill_tree, on_ranks
 
 PROJECT = Path(__file__).parents[2]
 EXAMPLES = PROJECT / "llm_examples"
@@ -78,11 +77,7 @@ def unattended(folder, ranks, source, *words, nodes=1, **variables):
     try:
         yield process
     finally:
-        if process.poll() is None:
-            shell = psutil.Process(process.pid)
-            for member in [shell, *shell.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+        kill_tree(process)
         print((folder / "output").read_text(errors="replace")[-5000:])
 
 
