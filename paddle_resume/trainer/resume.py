@@ -30,7 +30,7 @@ from paddle_resume.trainer.progress import Progress
 @dataclass(frozen=True)
 class Resumed:
     progress: Progress  # translated to this run's ranks and batch size
-    callback_states: dict[str, Any]
+    extra: dict[str, Any]  # as saved, with the callbacks' state
     generators: rng.States
     max_steps: int
     epochs: int  # of the whole run

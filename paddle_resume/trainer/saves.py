@@ -13,7 +13,7 @@ from paddle_resume import lineage
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks
 from paddle_resume.store import names
-from paddle_resume.trainer import best, callbacks, choice, flags, host, keeping, stock_order
+from paddle_resume.trainer import best, callbacks, choice, flags, host, keeping, kept_iterator, stock_order
 from paddle_resume.trainer.commits import announce
 from paddle_resume.trainer.progress import Progress
 
@@ -34,7 +34,7 @@ class Saves:
         best.track(args, state, metrics, Path(args.output_dir, names.checkpoint_name(state.global_step)))
         reached = progress()
         with ranks.together():
-            extra = reached.to_extra() | callbacks.capture(trainer)
+            extra = reached.to_extra() | callbacks.capture(trainer) | kept_iterator.capture(trainer)
         cursor = reached.resume_cursor
         path = self._io.save(
             args.output_dir,

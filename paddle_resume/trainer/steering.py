@@ -13,7 +13,7 @@ from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks, rng
-from paddle_resume.trainer import arguments, best, callbacks, flags, host
+from paddle_resume.trainer import arguments, best, callbacks, flags, host, kept_iterator
 from paddle_resume.trainer.interruptions import Interruptions
 from paddle_resume.trainer.progress import Mark, Progress
 from paddle_resume.trainer.resume import Resumed
@@ -126,6 +126,8 @@ class Steering:
                 self._tracker.epoch_ended = self._closing = True
                 if self._after_redo:
                     return control
+            case "on_prediction_step":
+                kept_iterator.count_batch(self._trainer)
             case "on_save":
                 return self._saves.on_save(fire)
         return fire()
@@ -198,6 +200,7 @@ class Steering:
             with ranks.together():
                 inside = inside and self._loader.reopen()
             self._restore_callbacks(resumed)
+        kept_iterator.restore(trainer, resumed.extra)
         # Only now, since everything above may draw random numbers.
         rng.restore(resumed.generators)
         if saved.mark and not finished and (inside or not saved.epoch_over):
@@ -231,7 +234,7 @@ class Steering:
         trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
 
     def _restore_callbacks(self, resumed: Resumed) -> None:
-        callbacks.restore(self._trainer, resumed.callback_states)
+        callbacks.restore(self._trainer, resumed.extra)
         self._tracker.restore_frozen(resumed.progress)
 
     def _repeat_epoch_begin(self, saved: Progress) -> None:

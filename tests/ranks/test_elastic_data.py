@@ -13,6 +13,7 @@ from paddlenlp.trainer import trainer as host
 from paddle_resume import Trainer
 from paddle_resume.state import topology
 from tests.kit import data, models
+from tests.kit.evaluating import EVALUATING, ReadsOn, losses
 from tests.kit.forks import attempt, in_new_process, job
 from tests.kit.runs import assert_exact, run
 
@@ -185,10 +186,16 @@ def tensor_and_data(folder):
     return topology.tensor_seat().rank, first, second
 
 
+def evaluations(folder):
+    options = EVALUATING | RELAYED | {"trainer": ReadsOn, "model": models.Smooth, "tensor_parallel_degree": 2}
+    unbroken = run(folder / "evaluating", max_steps=4, **options)
+    return unbroken, run(folder / "scratch", folder / "evaluating/checkpoint-2", max_steps=4, **options | QUIET)
+
+
 def all_jobs(folder):
     # Otherwise each Trainer would connect a new group of ranks, which takes longer than its run.
     host.init_dataloader_comm_group = cache(host.init_dataloader_comm_group)
-    works = [(2, two_stages), (4, tensor_and_pipeline), (4, tensor_and_data)]
+    works = [(2, two_stages), (4, tensor_and_pipeline), (4, tensor_and_data), (2, evaluations)]
     works += [(ranks, partial(hop, number=number)) for number, (ranks, *_) in enumerate(HOPS)]
     return [job(ranks, partial(work, folder), timeout=120) for ranks, work in works]
 
@@ -279,3 +286,9 @@ def test_tensor_ranks_share_samples_and_count_their_tokens_once(folder, jobs):
         steps = data.trained([*hops, [last]])
         assert [len(step) for step in steps] == [16, 6, 6, 8, 8, 8]
         data.assert_each_once(steps, 50, 8)
+
+
+def test_a_kept_evaluation_iterator_reads_on_where_only_one_rank_has_the_data(jobs):
+    for unbroken, resumed in jobs[3]:
+        assert len(losses(unbroken)) == 4
+        assert_exact(resumed, unbroken, 2)

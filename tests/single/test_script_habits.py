@@ -9,7 +9,8 @@ from paddlenlp.datasets import IterDataset, ZeroPaddingIterableDataset
 from paddlenlp.trl.llm_utils import ZeroPaddingIterDatasetCallback
 
 from paddle_resume import IncompatibleCheckpointError
-from tests.kit import data
+from tests.kit import data, models
+from tests.kit.evaluating import EVALUATING, ReadsOn, losses
 from tests.kit.runs import assert_exact, assert_same_tensors, run
 
 STEPS = {"max_steps": 9, "per_device_train_batch_size": 2}
@@ -94,3 +95,31 @@ def test_but_not_where_the_place_means_nothing_in_it(tmp_path, before, now):
     run(tmp_path, data=partial(data.Points, before), max_steps=3, **PRETRAINING)
     with pytest.raises(IncompatibleCheckpointError, match=rf"{before} samples.* {now}"):
         run(tmp_path, "auto", data=partial(data.Points, now), max_steps=5, **PRETRAINING)
+
+
+# The weights stand still, so that a loss tells which batch it is of.
+READING_ON = EVALUATING | {"trainer": ReadsOn, "max_steps": 6, "learning_rate": 0.0, "model": models.Smooth}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_evaluation_iterator_that_the_script_keeps_reads_on_after_two_resumes(tmp_path, workers):
+    options = READING_ON | {"dataloader_num_workers": workers}
+    unbroken = run(tmp_path / "0", **options)
+    assert len(set(losses(unbroken))) == 5
+    for earlier, step in enumerate([1, 3, 5]):
+        resumed = run(tmp_path / f"{earlier + 1}", tmp_path / f"{earlier}/checkpoint-{step}", **options)
+        assert_exact(resumed, unbroken, step)
+
+
+def test_it_is_not_moved_twice_when_the_same_trainer_resumes(tmp_path):
+    unbroken = run(tmp_path / "unbroken", **READING_ON)
+    result = run(tmp_path / "out", **READING_ON | {"max_steps": 3})
+    result.trainer.args.max_steps = 6
+    result.trainer.train("auto")
+    assert losses(result) == losses(unbroken)
+
+
+def test_it_starts_over_at_another_batch_size(tmp_path):
+    run(tmp_path / "out", **READING_ON | {"max_steps": 3})
+    options = READING_ON | {"per_device_eval_batch_size": 2}
+    assert losses(run(tmp_path / "out", "auto", **options)) == losses(run(tmp_path / "fresh", **options))[:3]
