@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from paddle_resume.errors import DamagedCheckpointError, MirrorError
 from paddle_resume.mirror.bucket import Bucket, Missing
+from paddle_resume.mirror.shares import NOT_COPIED
 from paddle_resume.mirror.shelf import Copy
-from paddle_resume.mirror.upload import NOT_COPIED
 from paddle_resume.store import catalog, commit, names
 from paddle_resume.store.checkpoint import Checkpoint
 
@@ -47,9 +47,9 @@ def install(bucket: Bucket, copy: Copy, run: Path) -> Path:
             raise DamagedCheckpointError(str(fault).replace(str(staging), str(copy.address))) from None
         for path in staging.rglob("*"):
             commit.fsync(path)
-        keep_as = names.STOCK if catalog.is_stock(target) else None
-        if catalog.is_ours(target) and not catalog.examine(target, copy.step).is_sound:
-            keep_as = names.DAMAGED
+        # A node's folder that was never confirmed still has the one before it beside it.
+        commit.retire_replaced(target)
+        keep_as = commit.kept_as(target, is_stock=catalog.is_stock(target))
         commit.commit(staging, target, checkpoint.manifest, stale=catalog.contents(target), keep_as=keep_as)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -43,8 +43,9 @@ class Copy:
         return self.manifest.sequence if self.manifest else 0
 
     @property
-    def identity(self) -> str | None:
-        return self.manifest.identity if self.manifest else None
+    def saves(self) -> set[str]:
+        """The identities that it has on disks."""
+        return set(filter(None, (self.manifest.identity, self.manifest.joined_from))) if self.manifest else set()
 
     @property
     def is_sound(self) -> bool:
@@ -72,7 +73,8 @@ class Shelf:
         self.bucket = bucket
         self._read: dict[tuple[str, Object], Manifest] = {}  # a long run lists the same manifests after every save
 
-    def survey(self) -> Survey:
+    def listing(self) -> tuple[dict[str, dict[str, Object]], list[str]]:
+        """A survey's folders and marks. It reads no manifest."""
         folders: dict[str, dict[str, Object]] = defaultdict(dict)
         marked = []
         for path, found in self.bucket.objects().items():
@@ -81,6 +83,10 @@ class Shelf:
                 folders[folder][name] = found
             elif path.startswith(UNFINISHED) and is_folder_name(path.removeprefix(UNFINISHED)):
                 marked.append(path.removeprefix(UNFINISHED))
+        return dict(folders), marked
+
+    def survey(self) -> Survey:
+        folders, marked = self.listing()
         copies = [
             self._examine(folder, objects)
             for folder, objects in folders.items()
@@ -89,7 +95,7 @@ class Shelf:
         ]
         # One without a readable manifest may be the newest: trying it first gets it reported.
         copies.sort(key=lambda copy: (copy.manifest is None, copy.sequence, copy.step), reverse=True)
-        return Survey(copies, dict(folders), marked)
+        return Survey(copies, folders, marked)
 
     def _examine(self, folder: str, objects: dict[str, Object]) -> Copy:
         copy = Copy(self.bucket.address / folder, objects)

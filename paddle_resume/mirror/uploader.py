@@ -7,17 +7,36 @@ from typing import NamedTuple
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, MirrorError, listed
 from paddle_resume.log import logger
-from paddle_resume.mirror import upload
+from paddle_resume.mirror import rotation
+from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
+from paddle_resume.mirror.shares import Share
 from paddle_resume.mirror.shelf import Shelf, Survey
+from paddle_resume.mirror.upload import Upload
 from paddle_resume.store.retention import Retention
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+_ALONE = Share()
+STILL_RUNNING = "The upload was still running."
+
+
+class Status(NamedTuple):
+    """All but `busy` are of the last offer."""
+
+    busy: bool = False
+    delivered: bool = False
+    failures: int = 0
+    problem: str | None = None
+
+
+def not_mirrored(path: Path | None, address: Address, problem: str) -> MirrorError:
+    return MirrorError(f"{path} is saved, but did not reach {address}. {problem}")
 
 
 class _Job(NamedTuple):
     path: Path | None  # None: only have a look
     retention: Retention
+    share: Share = _ALONE
 
 
 class _GivenUp(Exception):
@@ -36,14 +55,20 @@ class Uploader:
         self._newest: _Job | None = None  # None once it is given up
         self._delivered: _Job | None = None
         self._problem: str | None = None
+        self._failures = 0
         self._busy = self._told_of_later = False
 
     def look(self) -> None:
         """Find out early, and in the background, whether the store is there."""
         self._hand_over(_Job(None, Retention()))
 
-    def offer(self, path: Path, retention: Retention) -> None:
-        self._hand_over(_Job(path, retention))
+    def offer(self, path: Path, retention: Retention, share: Share = _ALONE) -> None:
+        self._hand_over(_Job(path, retention, share))
+
+    def status(self) -> Status:
+        with self._changed:
+            delivered = self._newest is not None and self._newest is self._delivered
+            return Status(self._busy, delivered, self._failures, self._problem)
 
     def wait(self, seconds: float) -> bool:
         """Whether there is nothing left to wait for."""
@@ -60,10 +85,10 @@ class Uploader:
         with self._changed:
             job, self._newest, self._waiting = self._newest, None, None
             self._changed.notify_all()
-            problem = self._problem or "The upload was still running."
+            problem = self._problem or STILL_RUNNING
         if job is None or job is self._delivered:
             return None
-        return MirrorError(f"{job.path} is saved, but did not reach {self._address}. {problem}")
+        return not_mirrored(job.path, self._address, problem)
 
     def _hand_over(self, job: _Job) -> None:
         with self._changed:
@@ -72,7 +97,7 @@ class Uploader:
             self._waiting, self._newest = job, job if job.path else None
             self._changed.notify_all()
             if not self._busy:
-                self._busy = True
+                self._busy, self._failures, self._problem = True, 0, None
                 # A daemon, so that a hung store cannot keep the process from exiting.
                 threading.Thread(target=self._work, name="paddle_resume mirror", daemon=True).start()
 
@@ -103,17 +128,18 @@ class Uploader:
         return survey
 
     def _deliver(self, job: _Job, path: Path) -> None:
-        started, pause, work = time.monotonic(), _FIRST_PAUSE, upload.Upload(self._shelf, path)
-        self._problem = None
+        started, pause, work = time.monotonic(), _FIRST_PAUSE, Upload(self._shelf, path, job.share, self._pause)
+        self._problem, self._failures = None, 0
         while True:
             try:
-                address = work.attempt(self._survey(), self._check_wanted)
+                address = work.follow() if job.share.index else work.lead(self._survey())
                 break
             except DamagedCheckpointError:
                 raise
             except (MirrorError, OSError) as error:
                 self._problem = f"{str(error).rstrip('.')}."
-            if pause == _FIRST_PAUSE:
+                self._failures += 1
+            if self._failures == 1:
                 logger.warning(f"{self._problem} Training goes on, and the upload of {path.name} is tried again.")
             with self._changed:
                 if self._newest is job:
@@ -123,13 +149,15 @@ class Uploader:
                         logger.warning(f"{self._address} is away. It skips {path.name} for a newer checkpoint.")
                     raise _GivenUp
             pause = min(pause * 2, _LONGEST_PAUSE)
-        logger.info(f"Mirrored {path} as {address}, in {time.monotonic() - started:.1f} s.")
-        self._problem, self._delivered = None, job
-        self._rotate(job.retention)
+        self._problem, self._failures, self._delivered = None, 0, job
+        if not job.share.index:
+            logger.info(f"Mirrored {path} as {address}, in {time.monotonic() - started:.1f} s.")
+            self._rotate(job.retention)
 
-    def _check_wanted(self) -> None:
-        if self._newest is None:
-            raise _GivenUp
+    def _pause(self, seconds: float) -> None:
+        with self._changed:
+            if self._changed.wait_for(lambda: self._newest is None, seconds):
+                raise _GivenUp
 
     def _rotate(self, retention: Retention) -> None:
         try:
@@ -138,6 +166,6 @@ class Uploader:
             if not self._told_of_later and (later := [copy.address for copy in sound if copy.step > sound[0].step]):
                 self._told_of_later = True
                 logger.warning(f"This run has not got as far as {listed(later)}. Until it has, they are not deleted.")
-            upload.rotate(self._shelf, survey, retention)
+            rotation.rotate(self._shelf, survey, retention)
         except MirrorError as error:
             logger.warning(f"{error} Older checkpoints there are deleted after the next upload.")

@@ -50,7 +50,7 @@ class ShardingIO:
         self._saver.prepare(clean_path(output_dir))
 
     def number_after(self, sequence: int) -> None:
-        """Give later saves a higher sequence number than this, which is taken elsewhere. Rank 0's counts."""
+        """Give later saves a higher sequence number than this, which is taken elsewhere. One rank may call it."""
         self._saver.least_sequence = sequence
 
     def reserve(self, *, weights_only: bool = False) -> None:

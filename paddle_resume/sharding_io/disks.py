@@ -62,6 +62,15 @@ def claimed(run: Path, *, each_node: bool = False) -> Iterator[Disk]:
         yield Disk(groups[index], index, len(groups))
 
 
+def found(run: Path, *, each_node: bool) -> Disk:
+    """Collective. Without `each_node`, a run that never saves must not be asked to share a disk."""
+    check_flag(each_node)
+    if not each_node:
+        return Disk(tuple(range(ranks.world_size())), 0, 1)
+    with claimed(run, each_node=True) as disk:
+        return disk
+
+
 def _sharing_with_first(left: list[int], run: Path, held: contextlib.ExitStack) -> tuple[int, ...]:
     probe = None
     try:

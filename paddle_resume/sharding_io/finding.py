@@ -3,15 +3,18 @@
 import functools
 import pickle
 from pathlib import Path
+from typing import TypeVar
 
 from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, listed
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import disks
 from paddle_resume.state import ranks
-from paddle_resume.store import names
+from paddle_resume.store import catalog, names
 from paddle_resume.store.catalog import Entry
 from paddle_resume.store.locate import Located, locate
 from paddle_resume.store.sightings import Sightings, key_of, sighted, strangers
+
+T = TypeVar("T")
 
 
 def find(path: Path, *, weights_only: bool, missing_ok: bool, each_node: bool, hint: Path | None = None) -> Located:
@@ -28,8 +31,7 @@ def find(path: Path, *, weights_only: bool, missing_ok: bool, each_node: bool, h
             own = sighted(here.paths)
         except CheckpointNotFoundError as error:
             absence = error
-    views = ranks.gather_distinct([pickle.dumps((here.run is not None, here.foreign, own))])
-    is_run, is_foreign, entries = zip(*map(pickle.loads, dict.fromkeys(view for (view,) in views)), strict=True)
+    is_run, is_foreign, entries = zip(*_distinct((here.run is not None, here.foreign, own)), strict=True)
     everywhere = Sightings(entry for found in entries for entry in found)
     saves = _committed(everywhere)
     with ranks.together():
@@ -51,6 +53,22 @@ def find(path: Path, *, weights_only: bool, missing_ok: bool, each_node: bool, h
     paths = [held.get(key_of(save), run / save.path.name if run else path) for save in saves]
     stock = frozenset(at for at, save in zip(paths, saves, strict=True) if save.stock)
     return Located(paths, run, any(is_foreign), stock, tuple(None if save.stock else key_of(save) for save in saves))
+
+
+def on_any_disk(run: Path) -> list[tuple[Path, Entry]]:
+    """Collective. The committed saves, newest first, each with the path at which this rank would hold its part."""
+    with ranks.together():
+        own = sighted(entry.path for entry in catalog.scan(run))
+    everywhere = Sightings(entry for found in _distinct(own) for entry in found)
+    held = {key_of(entry): entry.path for entry in reversed(own)}
+    saves = filter(everywhere.is_committed, everywhere.newest_first())
+    return [(held.get(key_of(save), run / save.path.name), save) for save in saves]
+
+
+def _distinct(view: T) -> list[T]:
+    """Collective. Ranks that share a disk see the same."""
+    views = ranks.gather_distinct([pickle.dumps(view)])
+    return list(map(pickle.loads, dict.fromkeys(each for (each,) in views)))
 
 
 def _described(entry: Entry) -> str:

@@ -87,6 +87,11 @@ def _look(path: Path, identity: str, thoroughly: bool) -> _Held:
     return held
 
 
+def read_through(path: Path, identity: str) -> None:
+    """Leaves a note if this disk's part is damaged, which makes `opened` look closely."""
+    _look(path, identity, thoroughly=True)
+
+
 def _all_manifests(held: _Held, views: list[_View], path: Path) -> list[Manifest]:
     """Collective. The rank's own come first, since they list the side files that it has."""
     senders = defaultdict(list)

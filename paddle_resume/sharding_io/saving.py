@@ -103,10 +103,10 @@ class Saver:
                 # A script may write to the folder as soon as we return, and that must not be the old one.
                 taken = catalog.is_ours(request.target) or run.is_stock(request.target)
                 opened = commit.new_staging(request.run).name, taken
-        steps, openings = zip(*ranks.gather((request.step, opened)), strict=True)
+        steps, openings, floors = zip(*ranks.gather((request.step, opened, self.least_sequence)), strict=True)
         folder = request.run / openings[run.disk.members[0]][0]
         background = request.background and not any(each[1] for each in openings if each)
-        run.sequence = max(run.sequence, self.least_sequence) + 1
+        run.sequence = max(run.sequence, *floors) + 1
         node = run.node(openings[0][0].removeprefix(names.STAGING), assigned.total)
 
         lives, plan = assigned.tensors, None

@@ -96,7 +96,8 @@ def scan(run: Path) -> list[Entry]:
 def newest_first(ours: list[Entry], stock: list[Entry]) -> list[Entry]:
     stock = sorted(stock, key=lambda entry: (_step_reached(entry), not entry.renamed), reverse=True)
     entries = []
-    for entry in sorted(ours, key=lambda entry: (entry.sequence or 0, not entry.renamed), reverse=True):
+    # A download has the number of the nodes' folders that it stands in for.
+    for entry in sorted(ours, key=lambda entry: (entry.sequence or 0, not entry.renamed, not entry.node), reverse=True):
         entries += [other for other in stock if _came_after(other, entry)]
         stock = [other for other in stock if not _came_after(other, entry)]
         entries.append(entry)

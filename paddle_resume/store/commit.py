@@ -65,6 +65,13 @@ def commit(
         _retire(old, target)
 
 
+def kept_as(target: Path, *, is_stock: bool) -> str | None:
+    """The `keep_as` for what is in the way of a commit."""
+    if is_stock:
+        return names.STOCK
+    return names.DAMAGED if catalog.is_ours(target) and not catalog.examine(target, 0).is_sound else None
+
+
 def confirm(target: Path) -> None:
     """Every node has committed its folder of this save."""
     (target / names.UNCONFIRMED).unlink()

@@ -77,6 +77,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     metric: Metric | None = None
     origins: tuple[str, ...] = ()  # an id for each start in an empty folder that this save knows of
     node: Node | None = None  # if set, the files and the pieces are only this node's
+    joined_from: str | None = None  # the identity of the save on several disks that an upload made this one of
 
     @property
     def identity(self) -> str:

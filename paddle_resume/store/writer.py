@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paddle_resume.errors import SaveError, listed
 from paddle_resume.log import logger
-from paddle_resume.store import catalog, commit, names, retention, staging
+from paddle_resume.store import commit, retention, staging
 from paddle_resume.store.manifest import Manifest
 from paddle_resume.store.tensor_file import Payload
 
@@ -133,11 +133,7 @@ class Writer:
             return
         receipts = staging.collect(self.folder, plan.writers, self._check_late)
         manifest = staging.seal(self.folder, plan.draft, receipts, plan.index_name)
-        keep_as = None
-        if plan.over_stock:
-            keep_as = names.STOCK
-        elif catalog.is_ours(self.target) and not catalog.examine(self.target, manifest.global_step).is_sound:
-            keep_as = names.DAMAGED
+        keep_as = commit.kept_as(self.target, is_stock=plan.over_stock)
         commit.commit(self.folder, self.target, manifest, stale=plan.stale, keep_as=keep_as)
         self.committed = sum(file.size for file in manifest.files.values()), time.monotonic() - self._started
         if manifest.node is None:

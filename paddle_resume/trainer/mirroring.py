@@ -1,33 +1,30 @@
-"""The Trainer's side of --checkpoint_mirror. Only rank 0 talks to the store."""
+"""The Trainer's side of --checkpoint_mirror. One rank of each disk uploads, and rank 0 downloads."""
 
 import contextlib
 import functools
-import threading
-import time
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
 
-from paddle_resume.errors import MirrorError, Preempted, unsupported
+from paddle_resume.errors import DamagedCheckpointError, MirrorError, Preempted
 from paddle_resume.log import logger
 from paddle_resume.mirror import address, restore
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.uploader import Uploader
-from paddle_resume.sharding_io import ShardingIO
-from paddle_resume.sharding_io.disks import claimed
+from paddle_resume.sharding_io import ShardingIO, disks, finding, holdings
+from paddle_resume.sharding_io.disks import Disk
 from paddle_resume.state import ranks
 from paddle_resume.store import catalog
 from paddle_resume.store.retention import Retention
 from paddle_resume.store.writer import GRACE_SECONDS
-from paddle_resume.trainer import keeping, request
+from paddle_resume.trainer import keeping, long_waits, request
+from paddle_resume.trainer.uploads import NodeUploads, Uploads
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
 DOWNLOADS = "downloaded"  # in output_dir, for a checkpoint that was asked for by its URL
-_POLL_SECONDS = 0.2
 
 
 def checked(args: Any) -> Address | None:
@@ -54,17 +51,21 @@ class Mirroring:
     def __init__(self, args: Any) -> None:
         self._args = args
         self._uploader: Uploader | None = None
+        self._uploads: Uploads | None = None
         self._io: ShardingIO | None = None
         self._training = self._follows_output_dir = False
         with ranks.together():
             self._address = checked(args)
-            if self._address and args.save_on_each_node:
-                raise unsupported("--save_on_each_node to a mirror", "Leave out one of the two flags.")
         if len(set(ranks.gather(self._address))) > 1:
             raise MirrorError("The ranks disagree on --checkpoint_mirror. Give all of them the same.")
         if self._address:
+            disk = disks.found(Path(args.output_dir), each_node=args.save_on_each_node)
             # Importing s3fs can take seconds.
-            _on_rank_0(functools.partial(self._connect, self._address))
+            long_waits.in_thread(functools.partial(self._connect, self._address), here=disk.is_led_here)
+            self._uploads = (NodeUploads if disk.count > 1 else Uploads)(self._address, self._uploader)
+
+    def _claimed(self) -> contextlib.AbstractContextManager[Disk]:
+        return disks.claimed(Path(self._args.output_dir), each_node=self._args.save_on_each_node)
 
     def _connect(self, mirror: Address) -> None:
         self._uploader = Uploader(Bucket(mirror))
@@ -83,19 +84,24 @@ class Mirroring:
             if any(isinstance(ask, Address) for ask in asks):
                 raise MirrorError("The ranks disagree on resume_from_checkpoint. Give all of them the same URL.")
         elif isinstance(asks[0], Address):
-            with claimed(run, each_node=self._args.save_on_each_node):
-                return _on_rank_0(functools.partial(restore.bring, asks[0], run / DOWNLOADS, patience))
+            with self._claimed():
+                path = _download(functools.partial(restore.bring, asks[0], run / DOWNLOADS, patience))
+            # Each node may have its folder in another place.
+            return run / DOWNLOADS / path.name if self._args.save_on_each_node else path
         elif asks[0] and (mirror := self._address):
             self._follows_output_dir = True
-            with claimed(run):
-                _on_rank_0(lambda: restore.catch_up(Bucket(mirror, patience), run))
+            with self._claimed() as disk:
+                on_nodes = _on_nodes(run, disk) if disk.count > 1 else None
+                _download(lambda: restore.catch_up(Bucket(mirror, patience), run, on_nodes))
         return value
 
     @contextlib.contextmanager
     def training(self, io: ShardingIO, state: Any) -> Iterator[None]:
         self._io, self._training = io, True
-        if self._uploader:
-            self._begin(self._uploader, state)
+        if self._uploads and self._follows_output_dir:
+            self._uploads.offer_resumed(Path(self._args.output_dir), state.global_step, self._retention(state))
+        elif self._uploads:
+            self._uploads.look()
         try:
             yield
         except Preempted:
@@ -118,69 +124,57 @@ class Mirroring:
             if self._uploader and (failure := self._uploader.give_up()):
                 logger.error(str(failure))
 
-    def _begin(self, uploader: Uploader, state: Any) -> None:
-        """The last job may have ended before its last upload did."""
-        found = catalog.scan(Path(self._args.output_dir)) if self._follows_output_dir else []
-        newest = next((entry for entry in found if entry.is_sound), None)
-        if newest and not (newest.stock or newest.renamed) and newest.step == state.global_step:
-            uploader.offer(newest.path, self._retention(state))
-        else:
-            uploader.look()
-
     def before_save(self) -> None:
         """So that a later resume can tell by the numbers whether the disk or the store is ahead."""
         if self._uploader and self._io:
             self._io.number_after(self._uploader.highest_sequence)
 
     def committed(self, path: Path, state: Any) -> None:
-        if self._uploader:
-            self._uploader.offer(path, self._retention(state))
+        if self._uploads:
+            self._uploads.offer(path, self._retention(state))
         if not self._training:
             self._finish()
+
+    def after_step(self) -> None:
+        if self._uploads:
+            self._uploads.poll()
 
     def _retention(self, state: Any) -> Retention:
         options = keeping.options(self._args, state, None)
         return Retention(options["total_limit"], options["keep"], options["keep_every"], options["keep_best"])
 
     def _finish(self) -> None:
-        if self._address is None:
+        if self._uploads is None:
             return
-        uploader, timeout = self._uploader, _timeout(self._args)
-        deadline = time.monotonic() + timeout
-        if uploader and not uploader.wait(0):
-            logger.info(f"Waiting up to {timeout:g} s for the last upload to {self._address}.")
-            uploader.hurry()
-        _until(lambda: uploader is None or uploader.wait(_POLL_SECONDS) or time.monotonic() > deadline)
+        failure = self._uploads.finish(timeout := _timeout(self._args))
         with ranks.together():
-            if uploader and (failure := uploader.give_up()):
+            if failure:
                 raise MirrorError(
                     f"{failure} If the store is only slow, raise --checkpoint_mirror_timeout from {timeout:g}. "
                     "The same command with --resume_from_checkpoint auto uploads it."
                 )
 
 
-def _until(is_done: Callable[[], bool]) -> None:
-    """Short collectives in turn, since one long one would run into the backend's own time limit."""
-    while not all(ranks.gather(is_done())):
-        pass
-
-
-def _on_rank_0(work: Callable[[], T]) -> T:
-    outcome: futures.Future[Any] = futures.Future()
-
-    def run() -> None:
+def _download(work: Callable[[], T]) -> T:
+    def attempt() -> T:
         try:
-            outcome.set_result(work())
+            return work()
         except OSError as error:
-            outcome.set_exception(MirrorError(f"Cannot download the checkpoint: {error}."))
-        except BaseException as error:
-            outcome.set_exception(error)
+            raise MirrorError(f"Cannot download the checkpoint: {error}.") from error
 
-    if ranks.rank() == 0:
-        # A daemon, so that Ctrl-C need not wait for a download.
-        threading.Thread(target=run, name="paddle_resume download", daemon=True).start()
-    else:
-        outcome.set_result(None)
-    _until(lambda: bool(futures.wait([outcome], _POLL_SECONDS).done))
-    result: T = ranks.gathered(outcome.result)[0]
-    return result
+    return long_waits.in_thread(attempt, here=ranks.rank() == 0)[0]
+
+
+def _on_nodes(run: Path, disk: Disk) -> restore.OnNodes:
+    """A load that found damage later could only fall back to what is on the disks, so this reads every byte."""
+    saves = finding.on_any_disk(run)
+    for path, save in saves:
+        if save.identity:
+            long_waits.in_thread(functools.partial(holdings.read_through, path, save.identity), here=disk.is_led_here)
+            try:
+                holdings.opened(path, save.identity, thoroughly=False)
+                return restore.OnNodes([each for _, each in saves], save)
+            except DamagedCheckpointError as fault:
+                if ranks.rank() == 0:
+                    catalog.warn_damaged(path, fault)
+    return restore.OnNodes([each for _, each in saves], None)

@@ -148,6 +148,7 @@ class Steering:
             with self._interruptions.around_evaluation(model) if self._interruptions else contextlib.nullcontext():
                 original(loss, model, self._next_epoch - 1, *args, **kwargs)
             self._saves.after_step()
+            self._trainer._mirroring.after_step()
         last = self._closing and self._running and self._is_last_epoch()
         if self._interruptions and self._running and is_due and (self._stepped or self._closing):
             self._interruptions.after_step(model, last=last)
