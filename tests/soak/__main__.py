@@ -7,7 +7,7 @@ from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from tests.soak.trial import Trial
+from tests.soak.trial import KINDS, Trial
 
 
 def main():
@@ -25,8 +25,8 @@ def main():
     with (folder / "log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    for name, own_disks in (("One shared disk", False), ("A disk for each of two nodes", True)):
-        trial = Trial(folder / str(int(own_disks)), args.seed, args.starts, own_disks=own_disks, minutes=args.minutes)
+    for number, (name, kind) in enumerate(KINDS.items()):
+        trial = Trial(folder / str(number), args.seed, args.starts, minutes=args.minutes, **kind)
         try:
             outcome = trial.run()
         except Exception as error:
@@ -44,4 +44,5 @@ def main():
         print(f"{name}: every sample once in each epoch.", *lines, sep="\n", file=terminal, flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

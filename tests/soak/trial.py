@@ -1,6 +1,8 @@
 """The run under fire, and its comparison with the unbroken one."""
 
+import contextlib
 import random
+import shutil
 import signal
 import time
 from collections import Counter, defaultdict
@@ -12,12 +14,17 @@ import numpy as np
 from tests.kit import wholes
 from tests.kit.forks import job
 from tests.kit.layouts import LAYOUTS
-from tests.soak import harm
+from tests.soak import harm, mirror
 from tests.soak.lives import LEASH, SAMPLES, STEPS_IN_EPOCH, Life, live
 
 TOLERANCE = 2e-6  # as for any move between layouts
 LONGEST_CUE = 5
 FIRST = "stage 1"
+KINDS = {
+    "One shared disk": {"own_disks": False, "mirrored": False},
+    "A disk for each of two nodes": {"own_disks": True, "mirrored": False},
+    "Two such disks and a mirror": {"own_disks": True, "mirrored": True},
+}
 
 
 @dataclass
@@ -31,8 +38,9 @@ class Outcome:
 
 
 class Trial:
-    def __init__(self, folder, seed, starts, *, own_disks, minutes):
-        self.folder, self.starts, self.own_disks = folder, starts, own_disks
+    def __init__(self, folder, seed, starts, *, own_disks, mirrored, minutes):
+        self.folder, self.starts, self.own_disks, self.mirrored = folder, starts, own_disks, mirrored
+        self.mirror = None
         self.dice = random.Random(f"{seed} {own_disks}")
         self.began = time.monotonic()
         self.deadline = self.began + 60 * minutes
@@ -44,6 +52,10 @@ class Trial:
         self.count = 0
 
     def run(self):
+        with mirror.serving() if self.mirrored else contextlib.nullcontext() as self.mirror:
+            return self._run()
+
+    def _run(self):
         expected, samples = self._unbroken()
         ranks = None
         for _ in range(self.starts):
@@ -55,6 +67,8 @@ class Trial:
             if kind and self.vandal.damage(kind, self.dice):
                 self.outcome.events[kind] += 1
                 self.safe = self.vandal.untouched()[0][0]
+            if self.mirror:
+                self._lose_disks(self.dice.choice(["a", "b", "ab", "", ""]))
         reached = self._to_the_end(self._life(None))
 
         assert self.trained == samples, "a step had other samples than in the unbroken run"
@@ -67,9 +81,17 @@ class Trial:
         self.outcome.steps, self.outcome.seconds = len(samples), time.monotonic() - self.began
         return self.outcome
 
+    def _lose_disks(self, names):
+        if names and (step := self.mirror.newest_step()):
+            for name in names:
+                shutil.rmtree(self.folder / "disks" / name, ignore_errors=True)
+                (self.folder / "disks" / name).mkdir()
+            self.outcome.events["one disk lost" if len(names) == 1 else "both disks lost"] += 1
+            self.safe = step
+
     def _life(self, cue):
         # Layouts draw their first weights differently. After the first commit, a start has weights that must not last.
-        is_first = not self.vandal.untouched()
+        is_first = not (self.vandal.untouched() or (self.mirror and self.mirror.newest_step()))
         names = [name for name, layout in LAYOUTS.items() if layout.ranks > self.own_disks]
         layout = FIRST if is_first else self.dice.choice(names)
         seats = ["ab"[rank % 2 * self.own_disks] for rank in range(LAYOUTS[layout].ranks)]
@@ -80,6 +102,7 @@ class Trial:
             "use_async_save": self.dice.random() < 0.5,
             "save_on_signal": True,
             "save_on_each_node": self.own_disks,
+            "checkpoint_mirror": self.mirror and self.mirror.url,
         }
         self.outcome.layouts.add(layout)
         self.count += 1
@@ -119,6 +142,7 @@ class Trial:
             assert statuses == [0] * len(ended), (life, ended)
             (self.safe,) = {rank.result for rank in ended}
             assert self.safe == max(self.trained), "a signal must cost no step"
+            assert not self.mirror or self.mirror.newest_step() == self.safe, "a stopped run must finish its upload"
 
     def _follow(self, life):
         records = life.records()
