@@ -8,7 +8,7 @@ from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
 from paddle_resume.offline import choosing, comparing, contents, summaries
 from paddle_resume.offline.comparing import Comparison, Difference
 from paddle_resume.stock import values
-from paddle_resume.stock.description import SCALER, SCHEDULER
+from paddle_resume.stock.file_names import SCALER, SCHEDULER
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.stock_checkpoint import StockCheckpoint
 

@@ -14,10 +14,11 @@ from paddle_resume.mirror import download, restore
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.shelf import Shelf
 from paddle_resume.offline import checking
+from paddle_resume.stock.file_names import TRAINER_STATE
 from paddle_resume.store import names
 
 _PATIENCE_SECONDS = 3.0
-_DESCRIPTIONS = (names.MANIFEST, "trainer_state.json")
+_DESCRIPTIONS = (names.MANIFEST, TRAINER_STATE)
 
 
 def run(name: str, command: Callable[..., Report], options: dict[str, Any]) -> Report:

@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle_resume.errors import UnsupportedError
 from paddle_resume.offline import contents
+from paddle_resume.stock import file_names, values
 from paddle_resume.store.checkpoint import Checkpoint
 
 _PREFIX = "rng/"
@@ -30,7 +31,7 @@ def write(checkpoint: Checkpoint, folder: Path, cards: int | None) -> None:
     # pickle names a class only after importing it. Protocol 3 has the name once, as two lines with no length.
     data = pickle.dumps(states[0] if count == 1 else states, protocol=3)
     data = data.replace(f"{__name__}\n{_Generator.__name__}\n".encode(), b"paddle.base.libpaddle\nGeneratorState\n", 1)
-    (folder / ("rng_state.pth" if count == 1 else f"rng_state_{count}.pth")).write_bytes(data)
+    (folder / file_names.generators(count)).write_bytes(data)
 
 
 def _of_rank(checkpoint: Checkpoint, rank: int, cards: int | None) -> dict[str, Any]:
@@ -56,5 +57,5 @@ def _of_rank(checkpoint: Checkpoint, rank: int, cards: int | None) -> dict[str, 
         "numpy": saved["numpy"],
         "cpu": _Generator(-1, saved["paddle/cpu"]),
         "cuda": on_each_device(own or "paddle/cpu"),
-        "hybrid_parallel_rng_state_tracker": streams,
+        values.TRACKER: streams,
     }

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
+from paddle_resume.stock.file_names import CONFIG, LORA_CONFIG, SCALER, SCHEDULER
 from paddle_resume.store import names
 from paddle_resume.store.checkpoint import Checkpoint
-
-CONFIG, LORA_CONFIG = "config.json", "lora_config.json"
-TRAINER_STATE, TRAINING_ARGS = "trainer_state.json", "training_args.bin"
 
 _OTHER_ADAPTERS = {"vera_config.json": "VeRA", "lokr_config.json": "LoKr", "prefix_config.json": "prefix-tuning"}
 # Ours, and tensors that a script saved there, which PaddleNLP might load in place of the export's.
@@ -24,7 +22,7 @@ _NEVER = (
     names.UNCONFIRMED,
     "manifest-*-of-*.json",
     *(f"{stem}*.safetensors*" for stem in ("model", "peft_model", "optimizer", "master_weights")),
-    *("*model_state*.pdparams*", "optimizer*.pdopt", "rng_state*.pth", "scheduler.pdparams", "scaler.pdparams"),
+    *("*model_state*.pdparams*", "optimizer*.pdopt", "rng_state*.pth", SCHEDULER, SCALER),
 )
 _OF_THE_LAYOUT = re.compile(
     r"\w+_parallel_(degree|size|rank)|virtual_pp_degree|(fuse_)?sequence_parallel(_allreduce)?|tensor_parallel_output"

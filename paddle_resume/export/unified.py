@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
-from paddle_resume.export import cautions, generators, side_files, tensors
+from paddle_resume.export import cautions, generators, tensors
 from paddle_resume.export.side_files import SideFiles
 from paddle_resume.export.tensors import Tensor, TensorWriter
 from paddle_resume.offline import contents, ties
@@ -14,6 +14,7 @@ from paddle_resume.offline.meter import Meter
 from paddle_resume.offline.summaries import lookup
 from paddle_resume.plan.pieces import MASTER, Piece
 from paddle_resume.stock import description, flags
+from paddle_resume.stock.file_names import CONFIG, SCALER, SCHEDULER, TRAINER_STATE
 from paddle_resume.store.checkpoint import Checkpoint
 
 _WEIGHTS_INSTEAD = "Export its weights, without --format unified."
@@ -73,9 +74,9 @@ def _refuse_unfit(checkpoint: Checkpoint, sides: SideFiles, pieces: Collection[P
     strange = [str(piece.key) for piece in state if "." in piece.slot or piece.name not in weights]
     if checkpoint.manifest.optimizer is None or not state:
         problem = "holds no optimizer state"
-    elif not sides.has(side_files.TRAINER_STATE):
+    elif not sides.has(TRAINER_STATE):
         problem = "was not saved by a Trainer"
-    elif not sides.has(side_files.CONFIG):
+    elif not sides.has(CONFIG):
         problem = "is not of a PretrainedModel or a LoRAModel, and a unified checkpoint can hold no other"
     elif strange or contents.value(checkpoint, "optimizer"):
         what = listed(strange) or f"the global state of {checkpoint.manifest.optimizer}"
@@ -87,15 +88,15 @@ def _refuse_unfit(checkpoint: Checkpoint, sides: SideFiles, pieces: Collection[P
 
 def _write_values(checkpoint: Checkpoint, sides: SideFiles, folder: Path) -> Iterable[str]:
     files = {
-        "scheduler.pdparams": contents.value(checkpoint, "schedulers")[0]["state"],
-        "scaler.pdparams": contents.value(checkpoint, "scaler"),
+        SCHEDULER: contents.value(checkpoint, "schedulers")[0]["state"],
+        SCALER: contents.value(checkpoint, "scaler"),
     }
     for name, state in files.items():
         if state:
             (folder / name).write_bytes(pickle.dumps(state, protocol=4))
-    state = sides.read_json(side_files.TRAINER_STATE)
+    state = sides.read_json(TRAINER_STATE)
     # The stock Trainer would fail to rotate or load a best checkpoint that is not its own.
-    (folder / side_files.TRAINER_STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}, indent=2))
+    (folder / TRAINER_STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}, indent=2))
     notes = cautions.on_progress(checkpoint, contents.value(checkpoint, "extra/trainer/loop", {}))
     if state.get("best_model_checkpoint"):
         notes.append("The best checkpoint is not carried over. The next one that is evaluated takes its place.")

@@ -10,6 +10,7 @@ from paddle_resume.offline import contents
 from paddle_resume.offline.meter import Meter
 from paddle_resume.plan.pieces import FLOATS, Piece
 from paddle_resume.plan.reads import SavedTensors
+from paddle_resume.stock.file_names import CONFIG, TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.store.checkpoint import Checkpoint
 
 
@@ -24,7 +25,7 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | No
     saved = SavedTensors(wholes.values())
     chosen = [_in_type(piece, code, saved) for piece in weights]
 
-    notes = sides.copy(folder, dtype=dtype, without=(side_files.TRAINER_STATE, side_files.TRAINING_ARGS))
+    notes = sides.copy(folder, dtype=dtype, without=(TRAINER_STATE, TRAINING_ARGS))
     shards = tensors.sharded(chosen, shard_size)
     with meter("Exporting", tensors.size_of(chosen)) as advance:
         writer = TensorWriter(checkpoint, folder, advance)
@@ -33,7 +34,7 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | No
             writer.write("model.safetensors", chosen)
         else:
             writer.write_indexed(stem, shards)
-    if not sides.has(side_files.CONFIG):
+    if not sides.has(CONFIG):
         notes.append("The model has no config.json, so from_pretrained cannot build it. Use set_state_dict.")
     return notes + cautions.on_weights(checkpoint)
 

@@ -12,11 +12,12 @@ from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointE
 from paddle_resume.offline import contents, stock_files, summaries
 from paddle_resume.offline.meter import Advance, Meter, silent
 from paddle_resume.plan.pieces import Piece
-from paddle_resume.stock import description, values
+from paddle_resume.stock import values
 from paddle_resume.stock.arrays import Array, parsing
+from paddle_resume.stock.file_names import SCALER, SCHEDULER
 from paddle_resume.stock.placing import NotCoveredError
 from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
-from paddle_resume.store import catalog, nodes
+from paddle_resume.store import catalog, names, nodes
 from paddle_resume.store.arrays import Bytes
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import Stored
@@ -61,7 +62,7 @@ def check(path: Path, meter: Meter = silent, *, finite: bool = False) -> Finding
     try:
         checkpoint = Checkpoint(path, nodes.held_in(path))
     except DamagedCheckpointError as fault:
-        return Findings([Fault(str(fault), "manifest.json")])
+        return Findings([Fault(str(fault), names.MANIFEST)])
     manifest = checkpoint.manifest
     held = defaultdict(list)
     for stored in manifest.pieces:
@@ -151,7 +152,7 @@ def _check_stock(path: Path, meter: Meter, finite: bool) -> Findings:
             findings.faults.append(Fault(str(fault), name))
 
     with reading(None), meter(f"Checking {path.name}", summary.bytes) as advance:
-        for name in (description.SCHEDULER, description.SCALER):
+        for name in (SCHEDULER, SCALER):
             with reading(name):
                 values.state_dict(path / name)
         with reading(None):

@@ -13,6 +13,7 @@ from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.log import SECRET
 from paddle_resume.plan.layout import Layout
 from paddle_resume.stock import description, folders
+from paddle_resume.stock.file_names import TRAINER_STATE
 from paddle_resume.store import catalog, names
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.manifest import read as read_manifest
@@ -71,7 +72,7 @@ def folder_size(path: Path) -> int:
 
 
 def summarise(path: Path) -> Summary:
-    state = json_object(path / description.TRAINER_STATE)
+    state = json_object(path / TRAINER_STATE)
     summary = Summary(
         path,
         global_step=names.step_of(path.name),
@@ -118,7 +119,7 @@ def _add_stock(summary: Summary) -> None:
     summary.layout = layout_of(found.layout) if found.layout else None
     # Only the file system knows when.
     with contextlib.suppress(OSError, ValueError, OverflowError):
-        modified = (summary.path / description.TRAINER_STATE).stat().st_mtime
+        modified = (summary.path / TRAINER_STATE).stat().st_mtime
         summary.saved_at = datetime.fromtimestamp(modified, timezone.utc).isoformat(timespec="seconds")
     if found.fault:
         set_fault(summary, found.fault)

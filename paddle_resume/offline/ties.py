@@ -2,6 +2,7 @@
 
 from paddle_resume.offline import contents
 from paddle_resume.offline.summaries import json_object, lookup
+from paddle_resume.stock.file_names import CONFIG
 from paddle_resume.store.checkpoint import Checkpoint
 
 _HEAD = "lm_head.weight"
@@ -18,7 +19,7 @@ def aliases(checkpoint: Checkpoint) -> dict[str, str]:
         found |= {str(alias): str(name) for alias, name in pairs}
     # A pipeline's stages know the head only as the embedding.
     if not recorded or checkpoint.manifest.layout.pipeline_parallel > 1:
-        config = json_object(checkpoint.path / "config.json")
+        config = json_object(checkpoint.path / CONFIG)
         if config.get("tie_word_embeddings", True) and "ForCausalLM" in str(config.get("architectures")):
             for name in sorted(name for name in names if name.endswith(_EMBEDDINGS)):
                 found.setdefault(_HEAD, name)

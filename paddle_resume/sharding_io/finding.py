@@ -81,6 +81,6 @@ def _committed(everywhere: Sightings) -> list[Entry]:
         if everywhere.is_committed(entry):
             saves.append(entry)
         elif ranks.rank() == 0:
-            name = entry.path.name.removeprefix(names.REPLACED)
+            name = names.original(entry.path).name
             logger.warning(f"A save of {name} was cut short before every node had committed it. It is passed over.")
     return saves

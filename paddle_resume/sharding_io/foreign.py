@@ -17,6 +17,7 @@ from paddle_resume.state.training import RNG, TrainingState
 from paddle_resume.stock import description, flags, folders, tensors, values
 from paddle_resume.stock.contents import Contents
 from paddle_resume.stock.description import Description
+from paddle_resume.stock.file_names import SCALER, SCHEDULER
 from paddle_resume.stock.placing import Reader
 from paddle_resume.stock.tensors import Files
 from paddle_resume.store.stock_checkpoint import StockCheckpoint
@@ -66,15 +67,15 @@ def _values(
     """As `TrainingState.values`, and the names of those that differed between ranks. What was not saved stays."""
     path, optimizer = checkpoint.path, state.optimizer_state()
     saved = state.values(optimizer)
-    if scheduler := values.state_dict(path / description.SCHEDULER):
+    if scheduler := values.state_dict(path / SCHEDULER):
         # Other formulas may build on the last rate, and the file does not say whether this one does.
         is_pure = isinstance(next(iter(state.schedulers(optimizer)), None), LambdaDecay)
         saved["schedulers"] = [{"state": scheduler, "forgotten": {}, "follows_formula": is_pure}]
     else:
         saved["schedulers"] = []
-    scaler = values.state_dict(path / description.SCALER)
+    scaler = values.state_dict(path / SCALER)
     if scaler and (lacking := saved["scaler"].keys() - scaler.keys()):
-        raise DamagedCheckpointError(f"{path / description.SCALER} lacks {listed(sorted(lacking))}.")
+        raise DamagedCheckpointError(f"{path / SCALER} lacks {listed(sorted(lacking))}.")
     saved["scaler"] = scaler
 
     if optimizer:

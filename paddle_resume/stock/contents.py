@@ -10,7 +10,6 @@ from paddle_resume.stock import pickles
 from paddle_resume.stock.arrays import Array, in_safetensors, parsing
 from paddle_resume.stock.files import Family, Seat
 
-_NAME_TABLE = "StructuredToParameterName@@"
 _MASTERS = "master_weights"
 _SCHEDULER = "LR_Scheduler"  # scheduler.pdparams has it too
 
@@ -37,7 +36,7 @@ def read(path: Path) -> Contents:
         return Contents(in_safetensors(path))
     with parsing(path):
         state, found = pickles.load(path), Contents()
-        table, masters = state.pop(_NAME_TABLE, {}), state.pop(_MASTERS, {})
+        table, masters = state.pop(pickles.NAME_TABLE, {}), state.pop(_MASTERS, {})
         found.generated = {str(name): generated for name, generated in table.items() if isinstance(generated, str)}
         for entries, arrays in ((state, found.arrays), (masters, found.masters)):
             for name, value in entries.items():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,14 +15,11 @@ from paddle_resume.errors import DamagedCheckpointError, listed
 from paddle_resume.plan.layout import Layout
 from paddle_resume.stock import files, flags, pickles
 from paddle_resume.stock.arrays import in_safetensors, parsing
+from paddle_resume.stock.file_names import GENERATORS, LORA_CONFIG, SCALER, SCHEDULER, TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.stock.files import Family
 from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
 
-TRAINER_STATE = "trainer_state.json"
-SCHEDULER = "scheduler.pdparams"
 EXPORTED = "exported.txt"  # marks an export of ours, and names the data order that its run had
-SCALER = "scaler.pdparams"
-RNG_FILE = re.compile(r"rng_state(?:_([1-9][0-9]{0,5}))?\.pth")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -86,7 +82,7 @@ def describe(folder: Path) -> Description:
 def fingerprint(folder: Path) -> str:
     """The state holds the step. The flags hold --logging_dir, which by default has the time of the launch in it."""
     digest = xxhash.xxh3_64()
-    for path in (folder / TRAINER_STATE, folder / flags.FILE):
+    for path in (folder / TRAINER_STATE, folder / TRAINING_ARGS):
         with contextlib.suppress(DamagedCheckpointError), parsing(path):
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -123,10 +119,10 @@ def _survey(folder: Path) -> Iterator[dict[str, Any]]:
     if (weights := files.weights(folder, names)) is None:
         raise DamagedCheckpointError(f"{folder} holds no weights.")
     form = "sharding_io" if MODEL_META in names else "default" if weights.is_pickled else "unified"
-    yield {"format": form, "adapter": weights.stem in files.ADAPTERS or "lora_config.json" in names}
+    yield {"format": form, "adapter": weights.stem in files.ADAPTERS or LORA_CONFIG in names}
     optimizer, masters = (files.find(folder, names, stem) for stem in ("optimizer", "master_weights"))
     families = [family for family in (weights, optimizer, masters) if family]
-    world_size = max((int(match[1] or 1) for match in map(RNG_FILE.fullmatch, names) if match), default=None)
+    world_size = max((int(match[1] or 1) for match in map(GENERATORS.fullmatch, names) if match), default=None)
     layout = flags.layout(folder, arguments, families, world_size)
     yield {"layout": layout}
 
@@ -156,13 +152,15 @@ def check_files(folder: Path, family: Family, layout: Layout | None) -> None:
 
 def _check_company(folder: Path, names: Collection[str], arguments: dict[str, Any], optimizer: Family) -> None:
     """The files that come with an optimizer's."""
-    small = {SCHEDULER, *filter(RNG_FILE.fullmatch, names)}
+    small = {SCHEDULER, *filter(GENERATORS.fullmatch, names)}
     if SCALER in names or (arguments.get("fp16") and (optimizer.is_pickled or arguments.get("unified_checkpoint"))):
         small.add(SCALER)
     for name in sorted(small):
         pickles.check_ending(folder / name)
     if not arguments and any(seat.shard is not None or seat.moe is not None for seat in optimizer.seats.values()):
-        raise DamagedCheckpointError(f"{folder / flags.FILE} is missing, and only it tells how the state was sharded.")
+        raise DamagedCheckpointError(
+            f"{folder / TRAINING_ARGS} is missing, and only it tells how the state was sharded."
+        )
     skipped = "skip_save_model_weight" in flags.words(arguments, "unified_checkpoint_config")
     if optimizer.promises_masters and not skipped and not any(name.startswith("master_weights") for name in names):
         raise DamagedCheckpointError(f"{folder} lacks the master weights that its index promises.")

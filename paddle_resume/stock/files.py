@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from paddle_resume.errors import DamagedCheckpointError, listed
 from paddle_resume.stock.arrays import parsing
+from paddle_resume.stock.file_names import LORA_CONFIG
 
 ADAPTERS = ("peft_model", *(f"{kind}_model_state" for kind in ("lora", "vera", "lokr", "prefix")))
 MODELS = ("model", "model_state")
@@ -91,5 +92,5 @@ def _indexed(path: Path, stem: str) -> Family | None:
 def weights(folder: Path, names: Collection[str], *, adapter: bool | None = None) -> Family | None:
     """The model's files or its adapter's. By default, the adapter's if there are any."""
     # With skip_save_model_weight, an adapter's master weights go by the name of a model's weights.
-    is_adapters = adapter is None or "lora_config.json" in names
+    is_adapters = adapter is None or LORA_CONFIG in names
     return find(folder, names, *(MODELS if adapter is False else ADAPTERS + MODELS * is_adapters))

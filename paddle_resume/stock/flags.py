@@ -12,9 +12,8 @@ from paddle_resume.errors import DamagedCheckpointError
 from paddle_resume.plan.layout import Layout
 from paddle_resume.stock import pickles
 from paddle_resume.stock.arrays import parsing
+from paddle_resume.stock.file_names import TRAINING_ARGS
 from paddle_resume.stock.files import Family
-
-FILE = "training_args.bin"
 
 _STAGES = {"SHARD_OP": "stage1", "SHARD_GRAD_OP": "stage2", "FULL_SHARD": "stage3"}
 _Degree = Annotated[int, msgspec.Meta(le=1 << 20)]
@@ -39,7 +38,7 @@ class _Numbers(msgspec.Struct):
 
 def read(folder: Path) -> dict[str, Any]:
     """As JSON values. Empty if the folder has no such file."""
-    path = folder / FILE
+    path = folder / TRAINING_ARGS
     if not os.path.lexists(path):
         return {}
     with parsing(path):

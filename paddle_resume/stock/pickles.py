@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 
 from paddle_resume.stock.arrays import Array, checked, parsing
 
+NAME_TABLE = "StructuredToParameterName@@"  # the key under which paddle.save adds the generated names
+
 _DTYPES = {
     "b1": "BOOL",
     "u1": "U8",

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_resume.plan.pieces import ITEM_SIZES
-from paddle_resume.stock import pickles
+from paddle_resume.stock import file_names, pickles
 from paddle_resume.stock.arrays import Array, parsing
 
 _NUMBERS = {"BOOL": "?", "I32": "i4", "I64": "i8", "F32": "f4", "F64": "f8"}
-_TRACKER = "hybrid_parallel_rng_state_tracker"
+TRACKER = "hybrid_parallel_rng_state_tracker"
 
 
 def array_bytes(folder: Path, array: Array) -> NDArray[np.uint8]:
@@ -41,7 +41,7 @@ def state_dict(path: Path) -> dict[str, Any]:
         return {}
     with parsing(path):
         state = dict(_plain(pickles.load(path), path))
-        state.pop("StructuredToParameterName@@", None)
+        state.pop(pickles.NAME_TABLE, None)
         for name in state.keys() & {"last_epoch", "last_lr", "scale"}:
             if isinstance(state[name], str) or not math.isfinite(np.asarray(state[name]).item()):
                 raise ValueError(f"its {name} is not a number")
@@ -50,7 +50,7 @@ def state_dict(path: Path) -> dict[str, Any]:
 
 def generators(folder: Path, world_size: int, device: str) -> list[dict[str, Any]]:
     """Each rank's states, named as in our checkpoints. Empty if they were not saved."""
-    path = folder / ("rng_state.pth" if world_size == 1 else f"rng_state_{world_size}.pth")
+    path = folder / file_names.generators(world_size)
     if not os.path.lexists(path):
         return []
     with parsing(path):
@@ -68,7 +68,7 @@ def _of_rank(saved: dict[str, Any], path: Path, device: str) -> dict[str, Any]:
     np.random.RandomState().set_state(states["numpy"])
     if not 0 <= rest[0] <= len(key):  # numpy would read outside the key
         raise ValueError("the position of numpy's generator is not valid")
-    per_card = {f"tracker/{device}/{name}": cards for name, cards in saved.get(_TRACKER, {}).items()}
+    per_card = {f"tracker/{device}/{name}": cards for name, cards in saved.get(TRACKER, {}).items()}
     per_card |= {f"paddle/{device}": saved["cuda"], "paddle/cpu": [saved["cpu"]]}
     for name, cards in per_card.items():
         # A rank saved the generators of all the cards that it saw, and drew only from its own.

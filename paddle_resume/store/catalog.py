@@ -7,8 +7,9 @@ from pathlib import Path
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.log import logger
-from paddle_resume.stock import description, flags, folders
+from paddle_resume.stock import description, folders
 from paddle_resume.stock.description import Description
+from paddle_resume.stock.file_names import TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.store import manifest, names, nodes
 from paddle_resume.store.checkpoint import Checkpoint
 from paddle_resume.store.stock_checkpoint import check_stock
@@ -70,15 +71,13 @@ def is_stock(folder: Path) -> bool:
     """Whether the stock Trainer saved here. Weights alone may be a script's, beside a save that never committed."""
     found = contents(folder)
     has_more = folders.has_weights(folder) or folders.has_more_than_weights(folder)
-    return (
-        description.TRAINER_STATE in found and has_more and names.PENDING_MANIFEST not in found and not is_ours(folder)
-    )
+    return TRAINER_STATE in found and has_more and names.PENDING_MANIFEST not in found and not is_ours(folder)
 
 
 def was_begun_by_stock(folder: Path) -> bool:
     """Also if that save did not finish. The stock Trainer writes its flags before any tensor."""
     found = contents(folder)
-    return is_stock(folder) or (flags.FILE in found and names.PENDING_MANIFEST not in found and not is_ours(folder))
+    return is_stock(folder) or (TRAINING_ARGS in found and names.PENDING_MANIFEST not in found and not is_ours(folder))
 
 
 def numbered_folders(run: Path) -> dict[Path, int]:
@@ -128,11 +127,10 @@ def examine_stock(path: Path, step: int) -> Entry:
 
 def _scan_ours(run: Path) -> list[Entry]:
     found = {path: step for path, step in numbered_folders(run).items() if is_ours(path)}
-    for name in contents(run):
+    for path in (run / name for name in contents(run)):
         # After a kill in the middle of a replacement, the old checkpoint is still the committed one.
-        original = name.removeprefix(names.REPLACED)
-        if original != name and (step := names.step_of(original)) is not None and run / original not in found:
-            found[run / name] = step
+        if (original := names.original(path)) != path and original not in found:
+            found[path] = names.step_of(original.name) or 0
     return [examine(path, step) for path, step in found.items()]
 
 

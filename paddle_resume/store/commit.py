@@ -53,9 +53,10 @@ def commit(
     write_durably(staging / names.MANIFEST, encoded)
     fsync(staging)
     old = None
-    if keep_as or catalog.is_ours(target):
-        aside = f"{keep_as}{target.name}-{uuid.uuid4().hex[:8]}" if keep_as else names.REPLACED + target.name
-        old = target.rename(target.with_name(aside))
+    if keep_as:
+        old = target.rename(target.with_name(f"{keep_as}{target.name}-{uuid.uuid4().hex[:8]}"))
+    elif catalog.is_ours(target):
+        old = target.rename(names.replaced(target))
     if not _rename(staging, target):
         _move_into(staging, target, content, stale)
     fsync(target.parent)
@@ -79,7 +80,7 @@ def confirm(target: Path) -> None:
 
 
 def retire_replaced(target: Path) -> None:
-    if (old := target.with_name(names.REPLACED + target.name)).exists():
+    if (old := names.replaced(target)).exists():
         _retire(old, target)
 
 
@@ -88,7 +89,7 @@ def take_back(target: Path) -> None:
     (target / names.MANIFEST).rename(target / names.PENDING_MANIFEST)
     fsync(target)
     _clear_pending(target)
-    if (old := target.with_name(names.REPLACED + target.name)).exists():
+    if (old := names.replaced(target)).exists():
         _bring_back(old, target)
     else:
         with contextlib.suppress(OSError):
@@ -157,15 +158,14 @@ def tidy(run: Path) -> None:
     for folder in catalog.numbered_folders(run):
         if names.PENDING_MANIFEST in catalog.contents(folder):
             _clear_pending(folder)
-    for name in catalog.contents(run):
-        original = name.removeprefix(names.REPLACED)
-        if name.startswith((names.STAGING, names.DELETING)):
-            _remove(run / name)
-        elif original != name and names.step_of(original) is not None:
-            if not catalog.is_ours(run / original):
-                _bring_back(run / name, run / original)
-            elif not os.path.lexists(run / original / names.UNCONFIRMED):
-                _retire(run / name, run / original)
+    for path in (run / name for name in catalog.contents(run)):
+        if path.name.startswith((names.STAGING, names.DELETING)):
+            _remove(path)
+        elif (original := names.original(path)) != path:
+            if not catalog.is_ours(original):
+                _bring_back(path, original)
+            elif not os.path.lexists(original / names.UNCONFIRMED):
+                _retire(path, original)
 
 
 def _clear_pending(folder: Path) -> None:

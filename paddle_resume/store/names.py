@@ -1,6 +1,7 @@
 """The names of what a run's folder and a checkpoint's folder hold."""
 
 import re
+from pathlib import Path
 
 from paddle_resume.plan.pieces import Section
 
@@ -15,7 +16,7 @@ STOP_REQUEST = "STOP"
 # None of these matches checkpoint-*, which other tools take for a finished checkpoint.
 STAGING = ".staging-"
 DELETING = ".deleting-"
-REPLACED = ".replaced-"
+_REPLACED = ".replaced-"
 DAMAGED = "damaged-"
 STOCK = "stock-"
 
@@ -32,6 +33,17 @@ def checkpoint_name(step: int) -> str:
 def step_of(name: str) -> int | None:
     match = _CHECKPOINT.fullmatch(name)
     return int(match[1]) if match else None
+
+
+def replaced(path: Path) -> Path:
+    """Where the checkpoint `path` waits while a save of the same step takes its place."""
+    return path.with_name(_REPLACED + path.name)
+
+
+def original(path: Path) -> Path:
+    """The reverse of `replaced`. Any other path stays as it is."""
+    name = path.name.removeprefix(_REPLACED)
+    return path if step_of(name) is None else path.with_name(name)
 
 
 def tensor_file_name(section: Section, rank: int, world_size: int) -> str:

@@ -12,9 +12,9 @@ def sighted(paths: Iterable[Path]) -> list[Entry]:
     """Each folder, and what it replaced if that may yet be needed."""
     entries = []
     for path in paths:
-        step = names.step_of(path.name.removeprefix(names.REPLACED)) or 0
+        step = names.step_of(names.original(path).name) or 0
         entries.append(catalog.examine(path, step) if catalog.is_ours(path) else catalog.examine_stock(path, step))
-        if entries[-1].unconfirmed and catalog.is_ours(old := path.with_name(names.REPLACED + path.name)):
+        if entries[-1].unconfirmed and catalog.is_ours(old := names.replaced(path)):
             entries.append(catalog.examine(old, step))
     return entries
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from paddle_resume.stock import contents, description, tensors, values
 from paddle_resume.stock.arrays import Array, parsing
 from paddle_resume.stock.description import Description
+from paddle_resume.stock.file_names import SCALER, SCHEDULER
 from paddle_resume.stock.model import Model
 from paddle_resume.stock.placing import Placing, Reader
 from paddle_resume.stock.tensors import Files, Inventory
@@ -94,6 +95,6 @@ def check_stock(path: Path, *, thoroughly: bool = True) -> None:
             with parsing(path / name), (path / name).open("rb") as file:
                 while file.read(_CHUNK):
                     pass
-    for name in (description.SCHEDULER, description.SCALER):
+    for name in (SCHEDULER, SCALER):
         values.state_dict(path / name)
     values.generators(path, files.layout.world_size, "cpu")

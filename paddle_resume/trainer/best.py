@@ -73,7 +73,7 @@ def _search(best: dict[str, Any], restored: Restored, output_dir: Path) -> str |
         with contextlib.suppress(CheckpointError):
             # A folder of that name may come from another run.
             if _step_and_best(path) == (step, best):
-                return str(path.with_name(path.name.removeprefix(names.REPLACED)))
+                return str(names.original(path))
     return None
 
 

@@ -13,6 +13,7 @@ import paddle
 from paddle_resume import installed, lineage, log
 from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import UnsupportedError
+from paddle_resume.stock.file_names import TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.trainer.hosts.adapter import Adapter
 from paddle_resume.trainer.hosts.matching import adapter_for, require_hooks, warn_untested
 
@@ -161,6 +162,6 @@ def overrides(trainer: Any, name: str) -> bool:
 
 def write_side_files(trainer: Any, args: Any, folder: Path) -> None:
     """What scripts and tools expect to find in a checkpoint."""
-    trainer.state.save_to_json(folder / "trainer_state.json")
-    paddle.save(args, str(folder / "training_args.bin"))
+    trainer.state.save_to_json(folder / TRAINER_STATE)
+    paddle.save(args, str(folder / TRAINING_ARGS))
     of(trainer).save_preprocessors(trainer, folder)

@@ -3,20 +3,20 @@ from unittest import mock
 import paddle
 
 
-def scaled(base):
+def scaled(base, scale=64.0, overflows=(2, 5)):
     class Scaled(base):
-        """Overflows at steps 2 and 5, and the scale doubles after three good steps."""
+        """Overflows at those steps, and the scale doubles after three good ones."""
 
         def _wrap_amp_model(self, args, model):
             self.do_grad_scaling, self.amp_dtype, self.scales = True, "float16", []
             # The scaler turns itself off unless it sees an accelerator, though the CPU has its kernels.
             with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
-                self.scaler = paddle.amp.GradScaler(init_loss_scaling=64.0, incr_every_n_steps=3)
+                self.scaler = paddle.amp.GradScaler(init_loss_scaling=scale, incr_every_n_steps=3)
 
         def compute_loss(self, model, inputs, return_outputs=False):
             self.scales.append(float(self.scaler._scale))
             loss = super().compute_loss(model, inputs)
-            if self.state.global_step in (2, 5):
+            if self.state.global_step in overflows:
                 loss.register_hook(lambda gradient: gradient * float("inf"))
             return loss
 

@@ -20,6 +20,7 @@ from safetensors.numpy import save
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.stock import contents, description, flags, pickles, values
+from paddle_resume.stock.file_names import TRAINING_ARGS
 from paddle_resume.store.stock_checkpoint import check_stock, open_stock
 
 ARRAYS = st.dictionaries(
@@ -131,7 +132,7 @@ def test_values_that_would_exhaust_the_reader_are_not_followed(tmp_path):
     wide = [0]
     for _ in range(12):
         wide = [wide] * 100
-    (tmp_path / flags.FILE).write_bytes(pickle.dumps(SimpleNamespace(wide=wide, seed=3)))
+    (tmp_path / TRAINING_ARGS).write_bytes(pickle.dumps(SimpleNamespace(wide=wide, seed=3)))
     assert flags.read(tmp_path) == {"wide": "<list>", "seed": 3}
     deep_key = pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 200_000 + pickle.NONE + pickle.SETITEM + pickle.STOP
     (tmp_path / "deep").write_bytes(deep_key)
@@ -160,7 +161,7 @@ class ByName(enum.Enum):
 
 def test_a_member_of_an_enum_may_be_pickled_by_name():
     arguments = SimpleNamespace(sharding=[ByName.FULL_SHARD], save_strategy=ByName.EPOCH)
-    with folder_of({flags.FILE: pickle.dumps(arguments)}) as folder:
+    with folder_of({TRAINING_ARGS: pickle.dumps(arguments)}) as folder:
         assert flags.read(folder) == {"sharding": ["stage3"], "save_strategy": "epoch"}
 
 

@@ -3,7 +3,6 @@
 import gc
 import random
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -13,7 +12,7 @@ from paddlenlp.peft import LoRAModel
 from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer, BertTokenizer, LlamaForCausalLM
 
 from paddle_resume import ShardingIO, Trainer
-from tests.kit import command, data, llms, models, runs
+from tests.kit import command, data, llms, models, runs, scaling
 from tests.kit.layouts import LAYOUTS, SAVED_AT, SMOOTH, on_layout, train
 
 LLAMA = partial(llms.llama, **llms.FUSED, tie_word_embeddings=True)
@@ -61,14 +60,7 @@ def half():
 
 
 def scaled(host):
-    class Scaled(host):
-        def _wrap_amp_model(self, args, model):
-            # The scaler turns itself off unless it sees an accelerator.
-            with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
-                self.scaler = paddle.amp.GradScaler(init_loss_scaling=8.0, incr_every_n_steps=3)
-            self.do_grad_scaling, self.amp_dtype = True, "float16"
-
-    return TOKENS | {"model": llms.llama, "sampler": "paddle", "fp16": True, "trainer": Scaled}
+    return TOKENS | {"model": llms.llama, "sampler": "paddle", "fp16": True, "trainer": scaling.scaled(host, 8.0, ())}
 
 
 def noisy(layout):
