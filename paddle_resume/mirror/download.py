@@ -1,7 +1,6 @@
 """Copying one checkpoint out of the store."""
 
 import contextlib
-import shutil
 from collections.abc import Container
 from pathlib import Path, PurePosixPath
 
@@ -37,8 +36,8 @@ def install(bucket: Bucket, copy: Copy, run: Path) -> Path:
     """Download, check every byte, and commit as a save does."""
     if copy.fault:
         raise copy.fault
-    staging, target = commit.new_staging(run), run / copy.name
-    try:
+    target = run / copy.name
+    with commit.scratch(run) as staging:
         fill(bucket, copy, staging)
         try:
             checkpoint = Checkpoint(staging)
@@ -51,8 +50,6 @@ def install(bucket: Bucket, copy: Copy, run: Path) -> Path:
         commit.retire_replaced(target)
         keep_as = commit.kept_as(target, is_stock=catalog.is_stock(target))
         commit.commit(staging, target, checkpoint.manifest, stale=catalog.contents(target), keep_as=keep_as)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     return target
 
 

@@ -1,6 +1,5 @@
 """Before a resume: bringing a folder on the disk up to the store's newest sound checkpoint."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +15,10 @@ from paddle_resume.mirror import download, shelf
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.shelf import Copy, Shelf
-from paddle_resume.store import catalog, commit, nodes
+from paddle_resume.store import catalog, commit, manifest, names, nodes
 from paddle_resume.store.catalog import Entry
 from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.store.manifest import Manifest
 
 # For how long a request is repeated when somebody waits for it.
 PATIENCE_SECONDS = 30.0
@@ -28,7 +28,8 @@ class OnNodes(NamedTuple):
     """What the disks of several nodes hold between them."""
 
     saves: list[Entry]  # newest first
-    whole: Entry | None  # the newest of them that can be loaded
+    whole: Entry | None = None  # the newest of them that can be loaded
+    lost_best: str | None = None  # the name of that one's best checkpoint, unless that can be loaded too
 
 
 def catch_up(bucket: Bucket, run: Path, on_nodes: OnNodes | None = None) -> None:
@@ -36,27 +37,35 @@ def catch_up(bucket: Bucket, run: Path, on_nodes: OnNodes | None = None) -> None
     commit.tidy(run)
     local = on_nodes.saves if on_nodes else catalog.scan(run)
     try:
-        _catch_up(bucket, run, local, (lambda entry: entry is on_nodes.whole) if on_nodes else _reads_through)
+        _catch_up(bucket, run, local, on_nodes)
     except MirrorError as error:
-        if not (local or catalog.scan(run)):
+        # The store may have gone away after the download, while the best checkpoint was being fetched.
+        if not ((on_nodes and on_nodes.whole) or any(map(_needs_no_other, catalog.scan(run)))):
             raise MirrorError(
-                f"{error} {run} holds no checkpoint, and the mirror may, so training does not start. Check the URL, "
-                "the endpoint and the keys, or pass --resume_from_checkpoint false to start fresh."
+                f"{error} {run} holds no whole checkpoint, and the mirror may, so training does not start. Check the "
+                "URL, the endpoint and the keys, or pass --resume_from_checkpoint false to start fresh."
             ) from None
         logger.warning(f"{error} Resuming from {run}, although the mirror may hold a newer checkpoint.")
 
 
-def _catch_up(bucket: Bucket, run: Path, local: list[Entry], can_be_loaded: Callable[[Entry], bool]) -> None:
+def _catch_up(bucket: Bucket, run: Path, local: list[Entry], on_nodes: OnNodes | None) -> None:
     survey = Shelf(bucket).survey()
     if not local and not survey.copies and (others := sorted(survey.folders.keys() - set(survey.marked))):
         logger.warning(f"In {bucket.address}, {listed(others)} did not come from paddle_resume, and is not resumed.")
     faults, left = [], _ranked(local, survey.copies)
     for copy in survey.copies:
         while left and copy.manifest and left[0][0] >= copy.sequence:
-            if can_be_loaded(left.pop(0)[1]):
+            entry = left.pop(0)[1]
+            if entry is on_nodes.whole if on_nodes else _reads_through(entry):
+                best = (
+                    on_nodes.lost_best
+                    if on_nodes
+                    else best_of(manifest.read(entry.path / names.MANIFEST, pieces=False))
+                )
+                _fetch_best(bucket, best, entry.sequence or 0, survey.copies, run)
                 return
         if (fault := _fetch(bucket, copy, run, take_notes=True)) is None:
-            _fetch_best(bucket, copy, survey.copies, run)
+            _fetch_best(bucket, best_of(copy.manifest), copy.sequence, survey.copies, run)
             return
         faults.append(fault)
     if faults and not local:
@@ -74,9 +83,13 @@ def _ranked(local: list[Entry], copies: list[Copy]) -> list[tuple[int, Entry]]:
     return ranked[::-1]
 
 
+def _needs_no_other(entry: Entry) -> bool:
+    return not entry.node or nodes.stands_alone(entry.path)
+
+
 def _reads_through(entry: Entry) -> bool:
     """A load that found the damage later could only fall back to what is on the disk."""
-    if entry.node and not nodes.stands_alone(entry.path):
+    if not _needs_no_other(entry):
         return False
     try:
         Checkpoint(entry.path).check_bytes()
@@ -103,11 +116,15 @@ def _fetch(bucket: Bucket, copy: Copy, run: Path, *, take_notes: bool) -> Damage
     return fault
 
 
-def _fetch_best(bucket: Bucket, copy: Copy, beside: list[Copy], run: Path) -> None:
-    """--load_best_model_at_end will want it, and retention protects only a best that it knows."""
-    best = copy.manifest.metadata.get("best") if copy.manifest else None
+def best_of(content: Manifest | None) -> str | None:
+    best = content.metadata.get("best") if content else None
     name = best.get("name") if isinstance(best, dict) else None
-    found = next((each for each in beside if each.name == name and each.sequence < copy.sequence), None)
+    return name if isinstance(name, str) and names.step_of(name) is not None else None
+
+
+def _fetch_best(bucket: Bucket, name: str | None, before: int, copies: list[Copy], run: Path) -> None:
+    """--load_best_model_at_end will want it, and retention protects only a best that it knows."""
+    found = next((each for each in copies if each.name == name and each.sequence < before), None)
     if found and _is_lacking(run / found.name):
         try:
             download.install(bucket, found, run)
@@ -117,7 +134,7 @@ def _fetch_best(bucket: Bucket, copy: Copy, beside: list[Copy], run: Path) -> No
 
 def _is_lacking(path: Path) -> bool:
     """A node's folder may need a disk that is gone."""
-    return not catalog.contents(path) or bool(catalog.examine(path, 0).node and not nodes.stands_alone(path))
+    return not catalog.contents(path) or not _needs_no_other(catalog.examine(path, 0))
 
 
 def names_one(address: Address) -> bool:
@@ -144,7 +161,7 @@ def bring(address: Address, folder: Path, patience: float, *, with_best: bool = 
     for copy in meant:
         if (fault := _fetch(bucket, copy, folder, take_notes=False)) is None:
             if with_best:
-                _fetch_best(bucket, copy, copies, folder)
+                _fetch_best(bucket, best_of(copy.manifest), copy.sequence, copies, folder)
             return folder / copy.name
         faults.append(fault)
     raise faults[0] if names_one(address) else catalog.all_damaged(address, faults)

@@ -31,6 +31,7 @@ class Share:
     index: int = 0
     count: int = 1
     files: frozenset[str] | None = None  # None: all that the node has
+    identity: str | None = None  # of the save, since a node's folder may be replaced before its upload begins
 
 
 def files_in(path: Path) -> set[str]:
@@ -60,4 +61,4 @@ def deal(holdings: Mapping[int, Holding], token: str) -> dict[int, Share]:
             if files := frozenset(name for name in offered if held.files[name] not in taken):
                 dealt[rank] = files
             taken.update(held.files[name] for name in files)
-    return {rank: Share(token, index, len(dealt), files) for index, (rank, files) in enumerate(dealt.items())}
+    return {rank: Share(token, index, len(dealt), dealt[rank], newest.identity) for index, rank in enumerate(dealt)}

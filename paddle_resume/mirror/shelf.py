@@ -63,6 +63,9 @@ class Survey:
     def highest_sequence(self) -> int:
         return max((copy.sequence for copy in self.copies), default=0)
 
+    def copy_of(self, identity: str) -> Copy | None:
+        return next((copy for copy in self.copies if copy.is_sound and identity in copy.saves), None)
+
 
 def is_folder_name(name: str) -> bool:
     return bool(_FOLDER.fullmatch(name))
@@ -85,11 +88,13 @@ class Shelf:
                 marked.append(path.removeprefix(UNFINISHED))
         return dict(folders), marked
 
-    def survey(self) -> Survey:
+    def survey(self, only: str | None = None) -> Survey:
+        """With the name of a checkpoint, `copies` has only those of its step."""
         folders, marked = self.listing()
         copies = [
             self._examine(folder, objects)
             for folder, objects in folders.items()
+            if only in (None, folder.partition(".")[0])
             if any(map(names.is_our_file, objects)) or names.MANIFEST in objects
             if names.MANIFEST in objects or folder not in marked
         ]

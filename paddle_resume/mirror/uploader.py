@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +13,14 @@ from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.shares import Share
 from paddle_resume.mirror.shelf import Shelf, Survey
-from paddle_resume.mirror.upload import Upload
+from paddle_resume.mirror.upload import Upload, pinned
 from paddle_resume.store.retention import Retention
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _ALONE = Share()
 STILL_RUNNING = "The upload was still running."
+# A request that an earlier train() gave up on may yet arrive, and must not overwrite a later upload's file.
+_turns: dict[Address, threading.Lock] = defaultdict(threading.Lock)
 
 
 class Status(NamedTuple):
@@ -128,12 +131,19 @@ class Uploader:
         return survey
 
     def _deliver(self, job: _Job, path: Path) -> None:
-        started, pause, work = time.monotonic(), _FIRST_PAUSE, Upload(self._shelf, path, job.share, self._pause)
-        self._problem, self._failures = None, 0
+        started, self._problem, self._failures = time.monotonic(), None, 0
+        with pinned(path, job.share) as source, _turns[self._address]:
+            address = self._persist(job, path, Upload(self._shelf, path, source, job.share, self._pause))
+        self._problem, self._failures, self._delivered = None, 0, job
+        if not job.share.index:
+            logger.info(f"Mirrored {path} as {address}, in {time.monotonic() - started:.1f} s.")
+            self._rotate(job.retention)
+
+    def _persist(self, job: _Job, path: Path, work: Upload) -> Address:
+        pause = _FIRST_PAUSE
         while True:
             try:
-                address = work.follow() if job.share.index else work.lead(self._survey())
-                break
+                return work.follow() if job.share.index else work.lead(self._survey())
             except DamagedCheckpointError:
                 raise
             except (MirrorError, OSError) as error:
@@ -149,10 +159,6 @@ class Uploader:
                         logger.warning(f"{self._address} is away. It skips {path.name} for a newer checkpoint.")
                     raise _GivenUp
             pause = min(pause * 2, _LONGEST_PAUSE)
-        self._problem, self._failures, self._delivered = None, 0, job
-        if not job.share.index:
-            logger.info(f"Mirrored {path} as {address}, in {time.monotonic() - started:.1f} s.")
-            self._rotate(job.retention)
 
     def _pause(self, seconds: float) -> None:
         with self._changed:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, listed
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import disks
+from paddle_resume.sharding_io import disks, holdings
 from paddle_resume.state import ranks
 from paddle_resume.store import catalog, names
 from paddle_resume.store.catalog import Entry
@@ -63,6 +63,17 @@ def on_any_disk(run: Path) -> list[tuple[Path, Entry]]:
     held = {key_of(entry): entry.path for entry in reversed(own)}
     saves = filter(everywhere.is_committed, everywhere.newest_first())
     return [(held.get(key_of(save), run / save.path.name), save) for save in saves]
+
+
+def is_whole_on_nodes(path: Path) -> bool:
+    """Collective. Whether the disks have all of one checkpoint between them, by its manifests and file sizes."""
+    try:
+        located = find(path, weights_only=True, missing_ok=False, each_node=True)
+        if identity := located.identities[0]:
+            holdings.opened(located.paths[0], identity, thoroughly=False)
+    except CheckpointError:
+        return False
+    return True
 
 
 def _distinct(view: T) -> list[T]:

@@ -5,13 +5,15 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.store import catalog, manifest, names
 from paddle_resume.store.manifest import Manifest
+
+_in_use: set[str] = set()
 
 
 def fsync(path: Path) -> None:
@@ -36,6 +38,18 @@ def new_staging(run: Path) -> Path:
     staging = run / f"{names.STAGING}{uuid.uuid4().hex}"
     staging.mkdir(parents=True)
     return staging
+
+
+@contextlib.contextmanager
+def scratch(run: Path) -> Iterator[Path]:
+    """A staging folder that outlasts saves: only the `tidy` of a later process takes it for a leftover."""
+    folder = new_staging(run)
+    _in_use.add(folder.name)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        _in_use.remove(folder.name)
 
 
 def commit(
@@ -159,7 +173,7 @@ def tidy(run: Path) -> None:
         if names.PENDING_MANIFEST in catalog.contents(folder):
             _clear_pending(folder)
     for path in (run / name for name in catalog.contents(run)):
-        if path.name.startswith((names.STAGING, names.DELETING)):
+        if path.name.startswith((names.STAGING, names.DELETING)) and path.name not in _in_use:
             _remove(path)
         elif (original := names.original(path)) != path:
             if not catalog.is_ours(original):

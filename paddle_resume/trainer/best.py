@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import Restored, ShardingIO
+from paddle_resume.sharding_io import Restored, ShardingIO, finding
 from paddle_resume.state import ranks
 from paddle_resume.stock import description
 from paddle_resume.store import catalog, manifest, names
@@ -42,9 +42,10 @@ def describe(state: Any) -> dict[str, Any] | None:
     return {"name": Path(state.best_model_checkpoint).name, "metric": metric}
 
 
-def protected(args: Any, state: Any) -> list[str]:
+def protected(state: Any, *folders: Path) -> list[str]:
+    """Its name, if it lies in one of `folders`."""
     best = state.best_model_checkpoint
-    return [Path(best).name] if best and Path(best).parent.resolve() == Path(args.output_dir).resolve() else []
+    return [Path(best).name] if best and Path(best).parent.resolve() in map(Path.resolve, folders) else []
 
 
 def find(restored: Restored, args: Any) -> str | None:
@@ -54,13 +55,15 @@ def find(restored: Restored, args: Any) -> str | None:
         return None
     output_dir = Path(args.output_dir)
     found = ranks.gather(_search(best, restored, output_dir) if choice.looks_at_disk(args) else None)
-    path = found[0]
+    path, problem = found[0], f"is neither beside {restored.path} nor in {output_dir}"
     if args.save_on_each_node and any(found):
         path = found[ranks.rank()] or str(output_dir / best["name"])
+        # The resumed one is known to be whole, and may be waiting under another name.
+        if best["name"] != names.original(restored.path).name and not finding.is_whole_on_nodes(Path(path)):
+            path, problem = None, "is not whole on the disks of this job"
     if path is None:
         logger.warning(
-            f"The best checkpoint so far, {best['name']}, is neither beside {restored.path} nor in {output_dir}. "
-            "The next one that is evaluated takes its place."
+            f"The best checkpoint so far, {best['name']}, {problem}. The next one that is evaluated takes its place."
         )
     return path
 

@@ -1,5 +1,6 @@
 """The retention flags, as arguments of a save."""
 
+from pathlib import Path
 from typing import Any
 
 from paddle_resume.errors import CheckpointError
@@ -21,7 +22,7 @@ def check(args: Any) -> None:
 def options(args: Any, state: Any, metrics: dict[str, Any] | None) -> dict[str, Any]:
     return {
         "total_limit": args.save_total_limit,
-        "keep": best.protected(args, state),
+        "keep": best.protected(state, Path(args.output_dir)),
         "keep_every": getattr(args, "save_keep_every", 0),
         "keep_best": getattr(args, "save_keep_best", 0),
         "metric": best.score(args, metrics),

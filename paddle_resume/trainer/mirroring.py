@@ -15,10 +15,10 @@ from paddle_resume.mirror.uploader import Uploader
 from paddle_resume.sharding_io import ShardingIO, disks, finding, holdings
 from paddle_resume.sharding_io.disks import Disk
 from paddle_resume.state import ranks
-from paddle_resume.store import catalog
+from paddle_resume.store import catalog, commit
 from paddle_resume.store.retention import Retention
 from paddle_resume.store.writer import GRACE_SECONDS
-from paddle_resume.trainer import keeping, long_waits, request
+from paddle_resume.trainer import best, keeping, long_waits, request
 from paddle_resume.trainer.uploads import NodeUploads, Uploads
 
 T = TypeVar("T")
@@ -84,8 +84,10 @@ class Mirroring:
             if any(isinstance(ask, Address) for ask in asks):
                 raise MirrorError("The ranks disagree on resume_from_checkpoint. Give all of them the same URL.")
         elif isinstance(asks[0], Address):
-            with self._claimed():
+            with self._claimed() as disk:
                 path = _download(functools.partial(restore.bring, asks[0], run / DOWNLOADS, patience))
+                if disk.count > 1:
+                    _drop_namesakes(run / DOWNLOADS, disk)
             # Each node may have its folder in another place.
             return run / DOWNLOADS / path.name if self._args.save_on_each_node else path
         elif asks[0] and (mirror := self._address):
@@ -140,8 +142,9 @@ class Mirroring:
             self._uploads.poll()
 
     def _retention(self, state: Any) -> Retention:
-        options = keeping.options(self._args, state, None)
-        return Retention(options["total_limit"], options["keep"], options["keep_every"], options["keep_best"])
+        options, run = keeping.options(self._args, state, None), Path(self._args.output_dir)
+        keep = best.protected(state, run, run / DOWNLOADS)
+        return Retention(options["total_limit"], keep, options["keep_every"], options["keep_best"])
 
     def _finish(self) -> None:
         if self._uploads is None:
@@ -165,16 +168,27 @@ def _download(work: Callable[[], T]) -> T:
     return long_waits.in_thread(attempt, here=ranks.rank() == 0)[0]
 
 
+def _drop_namesakes(downloads: Path, disk: Disk) -> None:
+    """What another node downloaded for an earlier job must not pass for a part of what rank 0 has now."""
+    fresh = ranks.from_first(lambda: [path.name for path in catalog.numbered_folders(downloads)])
+    with disks.writing(downloads):
+        for path in catalog.numbered_folders(downloads) if disk.index and disk.is_led_here else ():
+            if path.name in fresh:
+                commit.delete(path)
+
+
 def _on_nodes(run: Path, disk: Disk) -> restore.OnNodes:
     """A load that found damage later could only fall back to what is on the disks, so this reads every byte."""
-    saves = finding.on_any_disk(run)
-    for path, save in saves:
+    found = finding.on_any_disk(run)
+    saves = [save for _, save in found]
+    for path, save in found:
         if save.identity:
             long_waits.in_thread(functools.partial(holdings.read_through, path, save.identity), here=disk.is_led_here)
             try:
-                holdings.opened(path, save.identity, thoroughly=False)
-                return restore.OnNodes([each for _, each in saves], save)
-            except DamagedCheckpointError as fault:
-                if ranks.rank() == 0:
-                    catalog.warn_damaged(path, fault)
-    return restore.OnNodes([each for _, each in saves], None)
+                name = restore.best_of(holdings.opened(path, save.identity, thoroughly=False).manifest)
+            except DamagedCheckpointError:
+                if ranks.rank() == 0 and save is saves[0]:
+                    logger.warning(f"{path.name} is not whole on the disks of this job. Looking in the mirror.")
+                continue
+            return restore.OnNodes(saves, save, name if name and not finding.is_whole_on_nodes(run / name) else None)
+    return restore.OnNodes(saves)

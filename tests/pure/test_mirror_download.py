@@ -194,3 +194,13 @@ sys.exit(cli.main(["list", sys.argv[2]]))
     words = [sys.executable, "-c", script, old, store.url]
     done = subprocess.run(words, cwd=command.PROJECT, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, 'pip install "paddle_resume[s3]"' in done.stderr) == (2, True), done.stderr
+
+
+def test_the_best_checkpoint_is_fetched_although_the_newest_is_on_the_disk(tmp_path, store):
+    best = {"best": {"name": "checkpoint-1", "metric": 0.5}}
+    first, second = (command.save(tmp_path, step, metadata=best) for step in (1, 2))
+    store.copy_in(first, second)
+    shutil.rmtree(first)
+    restore.catch_up(Bucket(address.parse(store.url, "url")), tmp_path)
+    assert files(first) == store.files("checkpoint-1")
+    assert get_last_checkpoint(tmp_path) == str(second)

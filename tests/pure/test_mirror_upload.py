@@ -1,5 +1,6 @@
 """Uploads, against a real S3 server."""
 
+import dataclasses
 import errno
 import json
 import logging
@@ -13,7 +14,7 @@ import traceback
 import pytest
 
 from paddle_resume import MirrorError
-from paddle_resume.mirror import address
+from paddle_resume.mirror import address, shares
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.uploader import Uploader
 from paddle_resume.store import commit
@@ -77,13 +78,15 @@ def test_a_run_that_went_back_is_the_newest_and_deletes_nothing_ahead_of_it(tmp_
     assert sum("has not got as far as" in line for line in log) == 1
 
 
-def test_a_slow_store_finishes_a_rotated_checkpoint_and_skips_to_the_newest(tmp_path, store, uploader, log):
-    arrived, released = store.hold(lambda method, key: key.startswith("checkpoint-1/"))
+@pytest.mark.parametrize("slow", ["GET", "PUT"])
+def test_a_slow_store_finishes_a_rotated_checkpoint_and_skips_to_the_newest(tmp_path, store, uploader, log, slow):
+    arrived, released = store.hold(lambda method, key: method == slow)
     first = files(save(tmp_path, 1, 1))
     uploader.offer(tmp_path / "checkpoint-1", ALL)
     assert arrived.wait(120)
     for step in (2, 3):
         uploader.offer(save(tmp_path, step, step, limit=1), ALL)
+    commit.tidy(tmp_path)
     assert not (tmp_path / "checkpoint-1").exists()
     assert not uploader.wait(0)
     released.set()
@@ -91,6 +94,50 @@ def test_a_slow_store_finishes_a_rotated_checkpoint_and_skips_to_the_newest(tmp_
     assert store.folders() == ["checkpoint-1", "checkpoint-3"]
     assert store.files("checkpoint-1") == first
     assert any(line.startswith("WARNING") and "skips checkpoint-2" in line for line in log)
+
+
+def test_a_second_attempt_still_has_a_rotated_checkpoint(tmp_path, store, uploader):
+    path = save(tmp_path, 1, 1)
+    saved = files(path)
+
+    def fail_once(method, key, environ):
+        if key.endswith(WEIGHTS) and path.exists():
+            commit.delete(path)
+            raise s3.Refusal(403, "AccessDenied", "Not now")
+
+    store.hook = fail_once
+    mirror(uploader, path)
+    assert (store.files("checkpoint-1"), os.listdir(tmp_path)) == (saved, [])
+
+
+def test_a_request_that_was_given_up_cannot_overwrite_a_later_upload(tmp_path, store, uploader):
+    arrived, released = store.hold(lambda method, key: key.endswith(WEIGHTS) and not arrived.is_set())
+    uploader.offer(save(tmp_path, 1, 1), ALL)
+    assert arrived.wait(120)
+    assert uploader.give_up()
+    later = Uploader(Bucket(address.parse(store.url, "url")))
+    later.offer(path := save(tmp_path, 1, 2), ALL)
+    later.wait(1)  # the time in which it would get ahead
+    released.set()
+    s3.wait_for_uploads()
+    assert (store.folders(), store.files("checkpoint-1")) == (["checkpoint-1"], files(path))
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_node_whose_folder_was_replaced_since_the_deal_sends_nothing(tmp_path, store, uploader, index):
+    share = shares.deal({0: shares.holding(save(tmp_path, 1, 1))}, "token")[0]
+    store.write(".unfinished-checkpoint-1", b"token")
+    uploader.offer(save(tmp_path, 1, 2), ALL, dataclasses.replace(share, index=index))
+    assert uploader.wait(120)
+    assert "was replaced" in str(uploader.give_up())
+    assert store.names() == [".unfinished-checkpoint-1"]
+
+
+def test_a_later_node_does_not_wait_for_an_upload_that_the_store_has_already(tmp_path, store, uploader):
+    store.copy_in(path := save(tmp_path, 1, 1))
+    uploader.offer(path, ALL, shares.Share("token", index=1, count=2))
+    assert uploader.wait(20)
+    assert uploader.give_up() is None
 
 
 @pytest.mark.parametrize("change", ["replaced", "rotated", "damaged"])

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.long
 SHARDED = {"max_steps": 6, "save_steps": 2, "sharding": "stage1"}
 REPLICATED = {"max_steps": 6, "save_steps": 2, "model": models.Dropping}
 BEST = {"evaluation_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+KEEPING_BEST = SHARDED | BEST | {"save_total_limit": 2}
 SECOND_SHARD = "optimizer-00002-of-00002.safetensors"
 
 
@@ -79,11 +80,15 @@ def step_4(tmp_path_factory):
         return disks, {name: store.read(name) for name in store.names()}
 
 
+def as_left(disks, objects, folder, store):
+    for name, data in objects.items():
+        store.write(name, data)
+    return shutil.copytree(disks, folder / "disks")
+
+
 @pytest.fixture
 def disks(step_4, tmp_path, store):
-    for name, data in step_4[1].items():
-        store.write(name, data)
-    return shutil.copytree(step_4[0], tmp_path / "disks")
+    return as_left(*step_4, tmp_path, store)
 
 
 def test_the_store_gets_the_checkpoint_that_one_disk_would_have_had(disks, store, shared, unbroken):
@@ -131,12 +136,14 @@ def test_a_restart_in_another_order_uploads_what_the_store_lacks(disks, store, u
     assert_all_exact(on_nodes(store, run_on, tmp_path / "new", "ab", "auto", **SHARDED), unbroken, 4)
 
 
-def test_empty_disks_do_not_start_fresh_without_the_store(tmp_path, store):
+@pytest.mark.parametrize("seats", ["cd", "ac"])
+def test_without_the_store_and_a_whole_save_nothing_starts(disks, store, seats):
+    before = listing(disks)
     store.go_away()
-    for error in on_nodes(store, failing, tmp_path, "ab", "auto", checkpoint_mirror_timeout=0.01, **SHARDED):
+    for error in on_nodes(store, failing, disks, seats, "auto", checkpoint_mirror_timeout=0.01, **SHARDED):
         assert error.startswith("MirrorError")
         assert "training does not start" in error
-    assert listing(tmp_path) == {"a": [], "b": []}
+    assert {disk: names for disk, names in listing(disks).items() if names} == before
 
 
 def test_replicas_are_uploaded_once(tmp_path, store):
@@ -213,15 +220,52 @@ def until_uploaded(folder, **options):
         return stopped(own, "auto", callbacks=[Patient, at("on_step_end", 5)], **flags | options)
 
 
-@pytest.mark.parametrize("lost", ["ab", "b"])
-def test_the_best_checkpoint_stays_in_the_store_and_comes_along(tmp_path, store, lost):
-    options = SHARDED | BEST | {"save_total_limit": 2}
-    unbroken = on_ranks(2, partial(runs.run, tmp_path / "shared", **options))
-    assert on_nodes(store, until_uploaded, tmp_path / "disks", **options) == [5, 5]
-    assert store.folders() == ["checkpoint-2", "checkpoint-5"]
-    for disk in lost:
-        shutil.rmtree(tmp_path / "disks" / disk)
-    assert_all_exact(on_nodes(store, run_on, tmp_path / "disks", "ab", "auto", **options), unbroken, 5)
+@pytest.fixture(scope="module")
+def best_of_2(tmp_path_factory):
+    """The unbroken run, then two disks and the store's objects as a job left them at step 5."""
+    folder = tmp_path_factory.mktemp("best")
+    unbroken = on_ranks(2, partial(runs.run, folder / "shared", **KEEPING_BEST))
+    with s3.serving() as store:
+        assert on_nodes(store, until_uploaded, folder / "disks", **KEEPING_BEST) == [5, 5]
+        assert store.folders() == ["checkpoint-2", "checkpoint-5"]
+        return unbroken, folder / "disks", {name: store.read(name) for name in store.names()}
+
+
+@pytest.mark.parametrize(
+    ("lost", "by_url"), [(["a", "b"], False), (["b"], False), (["b/checkpoint-2"], False), (["a", "b"], True)]
+)
+def test_the_best_checkpoint_comes_along_and_stays_in_the_store(best_of_2, tmp_path, store, lost, by_url):
+    unbroken, *left = best_of_2
+    disks = as_left(*left, tmp_path, store)
+    for folder in lost:
+        shutil.rmtree(disks / folder)
+    assert_all_exact(on_nodes(store, run_on, disks, "ab", store.url if by_url else "auto", **KEEPING_BEST), unbroken, 5)
+    assert store.folders() == ["checkpoint-2", "checkpoint-6"]
+
+
+def test_a_best_checkpoint_that_is_whole_on_the_disks_is_not_downloaded(best_of_2, tmp_path, store):
+    unbroken, *left = best_of_2
+    assert_all_exact(
+        on_nodes(store, run_on, as_left(*left, tmp_path, store), "ba", "auto", **KEEPING_BEST), unbroken, 5
+    )
+    assert tensor_requests(store, "GET") == []
+
+
+def test_a_best_checkpoint_that_is_whole_nowhere_is_replaced_with_a_warning(best_of_2, tmp_path, store):
+    _, disks, objects = best_of_2
+    disks = as_left(
+        disks, {name: data for name, data in objects.items() if "checkpoint-2" not in name}, tmp_path, store
+    )
+    shutil.rmtree(disks / "b")
+    for resumed in on_nodes(store, run_on, disks, "ab", "auto", **KEEPING_BEST):
+        assert [step for step, *_ in resumed.steps] == [6]
+        assert any("checkpoint-2, is not whole on the disks" in warning for warning in resumed.warnings)
+
+
+def test_an_earlier_download_on_another_node_is_not_resumed(disks, store, unbroken, tmp_path):
+    command.save(tmp_path / "new/b/downloaded", 4, sequence=99)
+    resumed = on_nodes(store, run_on, tmp_path / "new", "ab", f"{store.url}/checkpoint-4", **SHARDED)
+    assert_all_exact(resumed, unbroken, 4)
 
 
 def test_four_ranks_on_three_disks_resume_on_two_new_ones(tmp_path, store):
