@@ -1,5 +1,6 @@
 """Turning a staging folder into a checkpoint, so that a kill at any instant loses none."""
 
+import atexit
 import contextlib
 import errno
 import os
@@ -13,7 +14,8 @@ from paddle_resume.log import logger
 from paddle_resume.store import catalog, manifest, names
 from paddle_resume.store.manifest import Manifest
 
-_in_use: set[str] = set()
+_in_use: dict[str, Path] = {}
+os.register_at_fork(after_in_child=_in_use.clear)
 
 
 def fsync(path: Path) -> None:
@@ -44,12 +46,19 @@ def new_staging(run: Path) -> Path:
 def scratch(run: Path) -> Iterator[Path]:
     """A staging folder that outlasts saves: only the `tidy` of a later process takes it for a leftover."""
     folder = new_staging(run)
-    _in_use.add(folder.name)
+    _in_use[folder.name] = folder
     try:
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        _in_use.remove(folder.name)
+        _remove(folder)
+        del _in_use[folder.name]
+
+
+@atexit.register
+def _remove_scratch() -> None:
+    """An exit does not unwind a daemon thread, and its links would hold on to a checkpoint's space."""
+    for folder in list(_in_use.values()):
+        _remove(folder)
 
 
 def commit(

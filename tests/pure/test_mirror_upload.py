@@ -7,6 +7,7 @@ import logging
 import os
 import random
 import shutil
+import subprocess
 import sys
 import threading
 import traceback
@@ -121,6 +122,20 @@ def test_a_request_that_was_given_up_cannot_overwrite_a_later_upload(tmp_path, s
     released.set()
     s3.wait_for_uploads()
     assert (store.folders(), store.files("checkpoint-1")) == (["checkpoint-1"], files(path))
+
+
+def test_an_exit_in_mid_upload_leaves_no_links(tmp_path, store):
+    arrived, released = store.hold(lambda method, key: True)
+    script = (
+        "import sys, pathlib; from paddle_resume.mirror import address, bucket, uploader;"
+        "made = uploader.Uploader(bucket.Bucket(address.parse(sys.argv[1], 'url')));"
+        "made.offer(pathlib.Path(sys.argv[2]), uploader.Retention()); sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, store.url, save(tmp_path, 1, 1)], stdin=subprocess.PIPE):
+        assert arrived.wait(120)
+        assert len(os.listdir(tmp_path)) == 2
+    released.set()
+    assert os.listdir(tmp_path) == ["checkpoint-1"]
 
 
 @pytest.mark.parametrize("index", [0, 1])
