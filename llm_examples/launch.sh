@@ -32,5 +32,7 @@ else
 fi
 
 ((ranks > 1)) || exec "$python" "${script[@]}"
+# The launcher picks ports seconds before its workers open them. In its own range, any connection may take one first.
+export PORT_RANGE=${PORT_RANGE:-20000:29999}
 port=$("$python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 exec "$python" -m paddle.distributed.launch --master "127.0.0.1:$port" --host 127.0.0.1 "${places[@]}" "${script[@]}"

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 PROJECT = Path(__file__).resolve().parent.parent
+# The launcher picks ports seconds before its workers open them. In its own range, any connection may take one first.
+QUIET_PORTS = "20000:29999"
 
 
 class LaunchError(RuntimeError):
@@ -45,7 +47,7 @@ def launch(
     """Run `command` to its end, or kill it as soon as `kill_when` holds. Raises if neither happens."""
     logs.mkdir(parents=True, exist_ok=True)
     paths = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": paths}
+    environment = {"PORT_RANGE": QUIET_PORTS, **os.environ, "PYTHONPATH": paths}
     options = ["--master", f"127.0.0.1:{_free_port()}", "--host", "127.0.0.1", "--log_dir", str(logs)]
     if device == "cpu":
         options += ["--nproc_per_node", str(ranks)]

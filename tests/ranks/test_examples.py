@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,9 @@ def in_shell(name, ranks, flags, out, journal, *, kill=False):
     finally:
         kill_tree(process)
     assert process.wait() == (-9 if kill else 0), log.read_text(errors="replace")[-5000:]
+    if ranks > 1 and "PORT_RANGE" not in os.environ:
+        port = re.search(r"PADDLE_MASTER=.*:(\d+)", out.with_name("log").joinpath("envlog.0").read_text())[1]
+        assert int(port) < 32768, "from there on, Linux hands ports to outgoing connections"
 
 
 def in_fork(name, flags):

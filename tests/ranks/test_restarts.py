@@ -70,7 +70,7 @@ def unattended(folder, ranks, source, *words, nodes=1, **variables):
         *words,
     ]
     variables |= {"PYTHON": sys.executable, "PYTHONPATH": f"{PROJECT}:{EXAMPLES}"}
-    variables |= {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "PORT_RANGE": "20000:29999"}
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | variables
     with (folder / "output").open("wb") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
