@@ -64,6 +64,8 @@ def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
         # With more ranks than cores, gloo's thread would preempt the one whose lock it then spins for.
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if rank == 0:
+            _rehearse_a_goodbye()
         if backend == "gloo" and (group := kwargs.get("group_id")):
             key = f"paddle_resume/port/{group}"
             port = free_port() if rank == 0 else int(store.get(key))
@@ -80,6 +82,17 @@ def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
         return created
 
     return create_group
+
+
+@functools.cache
+def _rehearse_a_goodbye() -> None:
+    """A store's log takes a lock the first time that a client leaves, and aborts if exit() has destroyed the lock."""
+    port = free_port()
+    server = core.TCPStore("127.0.0.1", port, True, 0, timeout=_STORE_TIMEOUT_SECONDS)
+    with socket.create_connection(("127.0.0.1", port), _STORE_TIMEOUT_SECONDS) as client:
+        client.shutdown(socket.SHUT_WR)
+        client.recv(1)
+    del server
 
 
 def _send_at_once() -> None:
