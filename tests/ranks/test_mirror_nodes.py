@@ -25,6 +25,14 @@ KEEPING_BEST = SHARDED | BEST | {"save_total_limit": 2}
 SECOND_SHARD = "optimizer-00002-of-00002.safetensors"
 
 
+class AfterTheFirstLook(runs.stock.TrainerCallback):
+    """A first save that finds the look at the store still running may be skipped for the second."""
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            s3.wait_for_uploads()
+
+
 def pointed(port, work):
     with s3.pointed_at(port):
         return work()
@@ -147,7 +155,8 @@ def test_without_the_store_and_a_whole_save_nothing_starts(disks, store, seats):
 
 
 def test_replicas_are_uploaded_once(tmp_path, store):
-    unbroken = on_nodes(store, run_on, tmp_path / "first", "ab", use_async_save=True, **REPLICATED)
+    options = REPLICATED | {"use_async_save": True, "callbacks": [AfterTheFirstLook]}
+    unbroken = on_nodes(store, run_on, tmp_path / "first", "ab", **options)
     sent = [key for key in tensor_requests(store, "PUT") if key.startswith("checkpoint-6/")]
     assert len(sent) == len(set(sent))
     assert sum(len(store.read(key)) for key in sent if "/state-" not in key) == sum(
@@ -183,10 +192,11 @@ def test_a_hung_node_stalls_no_step_and_leaves_no_manifest(tmp_path, store):
 def test_an_upload_that_one_node_cannot_finish_gives_way_to_the_newest(tmp_path, store):
     def refuse(method, key, environ):
         if method == "PUT" and key == f"checkpoint-2/{SECOND_SHARD}":
+            wait_until((tmp_path / "b/checkpoint-6").exists)  # or checkpoint-4 may be the newest
             raise s3.Refusal(403, "AccessDenied", "No")
 
     store.hook = refuse
-    first, _ = on_nodes(store, run_on, tmp_path, "ab", **SHARDED)
+    first, _ = on_nodes(store, run_on, tmp_path, "ab", callbacks=[AfterTheFirstLook], **SHARDED)
     assert store.folders() == ["checkpoint-6"]
     assert command.run("verify", store.url).status == 0
     assert any("checkpoint-2 is not mirrored. On rank 1" in warning for warning in first.warnings)
