@@ -11,6 +11,8 @@ import pytest
 
 from llm_examples.corpus import read_text
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = Path(__file__).parents[2] / "llm_examples"
 
 

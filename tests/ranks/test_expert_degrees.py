@@ -20,6 +20,8 @@ from tests.kit.layouts import (
 )
 from tests.kit.parallel_models import Mixture
 
+pytestmark = pytest.mark.long
+
 ONE = LAYOUTS["one process"]
 EXPERTS = {"use_expert_parallel": True}
 # PaddleNLP's layers spread their experts over Fleet's data-parallel group.

@@ -15,6 +15,8 @@ from tests.kit.forks import in_new_process
 from tests.kit.layouts import SAVED_AT, whole
 from tests.ranks.export_runs import SAVED, SOURCES, visit_all
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -20,6 +20,8 @@ from tests.kit import llms, runs
 from tests.kit.forks import on_ranks
 from tests.kit.layouts import LAYOUTS, assert_exact, assert_moved, on_layout, train, whole
 
+pytestmark = pytest.mark.long
+
 ONE = "one process"
 if os.environ.get("EVERY_MOVE"):
     MOVES = list(itertools.permutations(LAYOUTS, 2))
