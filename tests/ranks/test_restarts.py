@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from llm_examples.launching import QUIET_PORTS
 from paddle_resume.cpu_fleet import free_port
 from tests.kit.forks import kill_tree, on_ranks
 
@@ -70,7 +71,7 @@ def unattended(folder, ranks, source, *words, nodes=1, **variables):
         *words,
     ]
     variables |= {"PYTHON": sys.executable, "PYTHONPATH": f"{PROJECT}:{EXAMPLES}"}
-    variables |= {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "PORT_RANGE": "20000:29999"}
+    variables |= {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "PORT_RANGE": QUIET_PORTS}
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | variables
     with (folder / "output").open("wb") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
