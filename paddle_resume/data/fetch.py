@@ -1,6 +1,8 @@
 """Running the script's dataset and collator, in this process or in the loader's workers."""
 
 import contextlib
+import gc
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,9 @@ import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from paddle_resume.state import rng
+
+# A worker that collects its parent's garbage can hang: Paddle's destructors wait for threads that a fork does not copy.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def collate(loader: paddle.io.DataLoader, samples: list[Any], seed: int) -> Any:
