@@ -11,6 +11,12 @@ def package_of(thing: object) -> str | None:
     return package if package in PACKAGES else None
 
 
+def is_scripts(thing: object) -> bool:
+    """Return True if neither Python, Paddle, a host nor this package defines a class or a function."""
+    package = (getattr(thing, "__module__", None) or "").partition(".")[0]
+    return package not in (*PACKAGES, "builtins", "paddle", "paddle_resume")
+
+
 def ancestor(kind: type[Any], *names: str) -> type[Any] | None:
     """The most basic of a host's classes with one of these names that `kind` derives from."""
     return next((base for base in reversed(kind.__mro__) if base.__name__ in names and package_of(base)), None)

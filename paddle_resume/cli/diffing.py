@@ -7,6 +7,7 @@ from paddle_resume.cli import output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
 from paddle_resume.offline import choosing, comparing, contents, summaries
 from paddle_resume.offline.comparing import Comparison, Difference
+from paddle_resume.redaction import redact
 from paddle_resume.stock import values
 from paddle_resume.stock.file_names import SCALER, SCHEDULER
 from paddle_resume.store.checkpoint import Checkpoint
@@ -78,7 +79,7 @@ def _state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     arguments = summaries.lookup(checkpoint.manifest.metadata, dict, "arguments") or {}
-    return {name: value for name, value in summaries.without_secrets(arguments).items() if name not in _NOISE}
+    return {name: value for name, value in redact(arguments).items() if name not in _NOISE}
 
 
 def _generators(a: Checkpoint, b: Checkpoint) -> list[str]:

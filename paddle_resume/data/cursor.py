@@ -3,11 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from paddle_resume.errors import IncompatibleCheckpointError
 
 SKIP_ADVICE = "pass --ignore_data_skip true to go on from the start of the epoch"
+
+
+class DataResume(Enum):
+    """How a resume brings a dataset back to its place: the values of --data_resume."""
+
+    AUTO = "auto"  # load its state, check that, and replay if the check fails
+    REPLAY = "replay"
+    STATE = "state"
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class Cursor:
     batches: int = 0  # in this epoch, by this rank
     exhausted: bool = False  # the epoch's data is known to have run out
     order: dict[str, Any] = field(default_factory=dict)  # how to get back here; empty until the epoch starts
+    readers: dict[str, Any] = field(default_factory=dict)  # this rank's record of a map-style dataset
 
     @property
     def kind(self) -> str | None:
@@ -73,8 +83,16 @@ class Source(ABC):
         """Raise unless an epoch can be finished from `cursor`."""
         cursor.require(self.kind)
 
-    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> None:  # noqa: B027
-        """Bring objects that remember earlier epochs to where those left them."""
+    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> bool:
+        """Bring objects that remember earlier epochs to where those left them.
+
+        Return False if the cursor's epoch is over, and the data does not repeat the end of it.
+        """
+        return True
+
+    def completed(self, cursor: Cursor) -> Cursor:
+        """Add to the present cursor what callbacks may have changed since its batch was read."""
+        return cursor
 
     def end_epoch(self) -> None:  # noqa: B027
         """The training loop is done with the epoch."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
@@ -34,6 +35,16 @@ def to_tensors(batch: Any, loader: paddle.io.DataLoader) -> Any:
     if isinstance(batch, Sequence) and not isinstance(batch, str | bytes):
         return [to_tensors(value, loader) for value in batch]
     return batch
+
+
+def parcel(batch: Any, **note: Any) -> list[Any]:
+    """Pack what a worker sends: a batch or None, and a note of plain values."""
+    # Paddle takes a batch without any array for the end of the data.
+    return [batch, msgspec.msgpack.encode(note), np.zeros(1, np.int64)]
+
+
+def unpacked(packed: list[Any]) -> tuple[Any, dict[str, Any]]:
+    return packed[0], msgspec.msgpack.decode(packed[1])
 
 
 def _only(items: list[Any]) -> Any:

@@ -9,7 +9,7 @@ import paddle
 
 from paddle_resume import lineage
 from paddle_resume.data import samplers, tail
-from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
+from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, DataResume, Source
 from paddle_resume.data.indexed import IndexedSource
 from paddle_resume.data.orders import ORDERS, PretrainingOrder, described
 from paddle_resume.data.replay import Replay
@@ -19,10 +19,10 @@ from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
 
 
-def _source(loader: Any, batching: Batching, seed: int) -> Source:
+def _source(loader: Any, batching: Batching, seed: int, way: DataResume) -> Source:
     if samplers.iterates_like(loader, paddle.io.DataLoader) and loader.auto_collate_batch:
         kind = StreamSource if isinstance(loader.dataset, paddle.io.IterableDataset) else IndexedSource
-        return kind(loader, batching, seed)
+        return kind(loader, batching, seed, way)
     logger.warning(
         f"get_train_dataloader returned a {type(loader).__name__}, which paddle_resume cannot look into. A resume "
         "will read its batches again from the first epoch on, and random draws inside it may not repeat."
@@ -37,14 +37,15 @@ class Sizes:
     batches_per_epoch: int | None
 
 
-def look_into(loader: Any, flags: Batching, seed: int) -> tuple[Source, Sizes]:
+def look_into(loader: Any, flags: Batching, seed: int, way: DataResume = DataResume.AUTO) -> tuple[Source, Sizes]:
     batching = samplers.batching_of(getattr(loader, "batch_sampler", None), flags)
     batches = len(loader) if has_length(loader) else None
     # The host accumulates over no more than an epoch.
     batching = replace(batching, accumulation=min(batching.accumulation, batches or batching.accumulation))
     dataset: Any = getattr(loader, "dataset", None)
     dataset = dataset.dataset if lineage.is_a(dataset, "IterableDatasetShard") else dataset
-    return _source(loader, batching, seed), Sizes(batching, len(dataset) if has_length(dataset) else None, batches)
+    sizes = Sizes(batching, len(dataset) if has_length(dataset) else None, batches)
+    return _source(loader, batching, seed, way), sizes
 
 
 class ResumableLoader:
@@ -80,7 +81,9 @@ class ResumableLoader:
         if cursor.kind != PretrainingOrder.kind or cursor.epoch or self.dataset_length is None:
             return None
         order = described(cursor.order).for_ranks(self.batching.world_size, self.dataset_length)
-        return replace(cursor, order=order.describe(), exhausted=False) if cursor.samples <= order.size else None
+        # The user is told of other data, so the last batch is not checked.
+        resized = replace(cursor, order=order.describe(), exhausted=False, readers={})
+        return resized if cursor.samples <= order.size else None
 
     def recounted(self, cursor: Cursor) -> Cursor:
         """`cursor` with the number of this run's batches that its samples make.
@@ -102,9 +105,13 @@ class ResumableLoader:
         steps, rest = divmod(left, batching.accumulation)
         return steps + bool(rest and tail.fills(cursor, batching))
 
-    def catch_up(self, *, epoch_over: bool) -> None:
-        """After the cursor was set to a saved one. This may draw from the global generators."""
-        self._source.catch_up(self.cursor, epoch_over=epoch_over)
+    def catch_up(self, *, epoch_over: bool) -> bool:
+        """Call `Source.catch_up` once the cursor is set to a saved one. This may draw from the global generators."""
+        return self._source.catch_up(self.cursor, epoch_over=epoch_over)
+
+    def place(self) -> Cursor:
+        """Return the cursor as a checkpoint is to hold it."""
+        return self._source.completed(self.cursor)
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -9,6 +9,7 @@ import xxhash
 from tqdm.auto import tqdm
 
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
+from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
 from paddle_resume.state import rng
@@ -25,13 +26,6 @@ def too_short(what: str, found: int, needed: int) -> IncompatibleCheckpointError
     return IncompatibleCheckpointError(
         f"The {what} ended after {found} samples, and the checkpoint had consumed {needed}. "
         f"Use the data that saved it, or {SKIP_ADVICE}."
-    )
-
-
-def warn_unrepeatable(what: str) -> None:
-    logger.warning(
-        f"DATA ORDER CHANGED: the {what} does not repeat what it gave before the checkpoint, so this epoch may "
-        "lose or repeat samples. Give it the same data and a fixed seed."
     )
 
 
@@ -57,6 +51,7 @@ class Replay(Source):
         self._of_indices = of_indices
         self._forgets_epochs = forgets_epochs
         self._fork: tuple[rng.HostState, rng.Private] | None = None
+        self.skipped: list[Any] = []  # the batches of indices that the last resume passed over
 
     def start(self, epoch: int, previous: Cursor) -> Cursor:
         past = self._history(previous) if previous.kind == self.kind else ()
@@ -69,15 +64,16 @@ class Replay(Source):
         entry = (ended.epoch, None if ended.exhausted else ended.batches, order["rng"] if order["drew"] else None)
         return (*order["past"], entry)
 
-    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> None:
+    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> bool:
         if cursor.kind != self.kind:
-            return
+            return True
         with progress(None, f"earlier epochs of the {self.kind}", shown=self._batching.rank == 0) as bar:
             for epoch, batches, state in self._history(cursor) if epoch_over else cursor.order["past"]:
                 self._set_epoch(epoch)
                 for item in islice(self._draw(self._state(state)), batches):
                     bar.update(self._size(item))
         self._fork = None
+        return True
 
     @staticmethod
     def _state(encoded: bytes | None) -> rng.HostState:
@@ -121,7 +117,7 @@ class Replay(Source):
             )
         wanted = cursor.samples // world
         digest = xxhash.xxh3_64()
-        count, batches = 0, cursor.batches
+        count, batches, self.skipped = 0, cursor.batches, []
         with progress(wanted, f"the {self.kind}", shown=self._batching.rank == 0 and wanted > 0) as bar:
             for item in self._draw(state):
                 skipped = min(max(wanted - count, 0), self._size(item))
@@ -135,6 +131,7 @@ class Replay(Source):
                 count += self._size(item)
                 bar.update(skipped)
                 if skipped and count <= wanted:
+                    self.skipped += [list(item)] if self._of_indices else []
                     continue
                 bar.close()
                 batches += 1

@@ -1,4 +1,4 @@
-"""A stream's state_dict and load_state_dict."""
+"""A dataset's state_dict and load_state_dict."""
 
 import contextlib
 from collections import deque
@@ -6,45 +6,99 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from paddle_resume.state import rng
+from paddle_resume.data.fingerprints import fingerprint
+from paddle_resume.errors import SaveError
+from paddle_resume.log import logger
+from paddle_resume.state import objects, rng
 from paddle_resume.state.tensors import as_raw, from_raw
 from paddle_resume.store import values
+
+# The method with which a stream of `datasets` begins each iteration, and applies the state that was loaded last.
+_BEGIN = "_prepare_ex_iterable_for_iteration"
 
 
 def is_stateful(dataset: object) -> bool:
     return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
 
 
-class Stateful:
-    """Makes a loaded state hold for one epoch only.
+def encoded(value: object) -> bytes | None:
+    """Return `value` as a checkpoint holds it, or None if it has a type that cannot be saved."""
+    with contextlib.suppress(SaveError):
+        return values.encode(value, "a sample", as_raw)
+    return None
 
-    Some streams, those of Hugging Face among them, go back to it in every later epoch too, and so
-    never give the earlier samples again. Such a stream is put back to its initial state.
+
+def _apply_state_once(rows: Any) -> None:
+    """A script that loops over a stream of `datasets` would start every round at the loaded state."""
+
+    def begin(*args: Any, **kwargs: Any) -> Any:
+        delattr(rows, _BEGIN)
+        begun = getattr(rows, _BEGIN)(*args, **kwargs)
+        rows.load_state_dict(None)
+        return begun
+
+    setattr(rows, _BEGIN, begin)
+
+
+class Stateful:
+    """Reads and sets a dataset's state, and makes a stream's loaded state hold for one epoch only.
+
+    Some streams go back to it in every later epoch too, and so never give the earlier samples again. Such a stream
+    is put back to its initial state.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, what: str = "stream") -> None:
         self._dataset = dataset
+        self._what = what
         self._items: Iterable[Any] = dataset
         self.initial: bytes | None = None
         self._loaded: bytes | None = None
-        self._opening: tuple[int, bytes] | None = None  # how the epoch after the load began
+        self._opening: tuple[int, bytes | None] | None = None  # how the epoch after the load began
+        self._has_warned = False
 
-    def remember_initial(self) -> None:
-        # A stream may have no state to give before it is iterated. Then it is not of that kind.
+    def _encoded_state(self) -> bytes:
+        return values.encode(self._dataset.state_dict(), f"the {self._what}'s state_dict", as_raw)
+
+    def _decoded(self, state: bytes) -> Any:
+        return values.decode(state, f"The {self._what}'s state", from_raw)
+
+    def state(self) -> bytes | None:
+        """Return None, with a warning, if the state cannot be saved. A replay can still resume the data."""
+        try:
+            return self._encoded_state()
+        except (SaveError, NotImplementedError) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(f"A resume cannot use the {self._what}'s state_dict, and may replay the data. {error}")
+            return None
+
+    def state_if_any(self) -> bytes | None:
+        """A stream may have no state to give before it is iterated."""
         with contextlib.suppress(Exception):
-            self.initial = self.initial or self.state()
+            return self._encoded_state()
+        return None
 
-    def state(self) -> bytes:
-        return values.encode(self._dataset.state_dict(), "the stream's state_dict", as_raw)
+    def is_in(self, state: bytes) -> bool:
+        """Return False if the stream's state is another one. A state that holds the time tells nothing."""
+        now, again = self.state_if_any(), self.state_if_any()
+        return now is None or now != again or fingerprint(self._decoded(now)) == fingerprint(self._decoded(state))
+
+    def rewind(self) -> None:
+        """Give the stream the state that the run began with, which may hold a seed that it drew for itself."""
+        if self.initial and not self.is_in(self.initial):
+            self.set(self.initial)
 
     def load(self, state: bytes) -> None:
-        self._set(state)
+        self.set(state)
         self._loaded, self._opening = state, None
 
-    def _set(self, state: bytes) -> None:
-        self._dataset.load_state_dict(values.decode(state, "The stream's state", from_raw))
+    def set(self, state: bytes) -> None:
+        self._dataset.load_state_dict(self._decoded(state))
+        for _, held in objects.reachable({self._what: self._dataset}):
+            if hasattr(type(held), _BEGIN):
+                _apply_state_once(held)
 
-    def _open(self) -> tuple[Iterator[Any], tuple[int, bytes]]:
+    def _open(self) -> tuple[Iterator[Any], tuple[int, bytes | None]]:
         items = iter(self._items)
         first = list(islice(items, 1))
         return chain(first, items), (len(first), self.state())
@@ -61,11 +115,11 @@ class Stateful:
         if opening != self._opening:
             return items
         # An epoch that is empty again may also be that of a stream which is read only once.
-        self._set(self.initial)
+        self.set(self.initial)
         if not opening[0] and self._open()[1] != self._open()[1]:
-            self._set(loaded)
+            self.set(loaded)
             deque(self._items, maxlen=0)
             return iter(())
-        self._set(self.initial)
+        self.set(self.initial)
         generators.apply()
         return iter(self._items)

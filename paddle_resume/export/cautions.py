@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from paddle_resume.errors import listed
 from paddle_resume.offline import contents
 from paddle_resume.offline.summaries import lookup
-from paddle_resume.plan.pieces import Piece
+from paddle_resume.plan.pieces import Piece, is_of_extra_model
+from paddle_resume.redaction import redact
+from paddle_resume.stock.file_names import TRAINING_ARGS
 from paddle_resume.store.arrays import far_apart
 from paddle_resume.store.checkpoint import Checkpoint
 
@@ -40,6 +42,23 @@ def _is_apart(checkpoint: Checkpoint, copy: Piece) -> bool:
         ours, first = (contents.elements(checkpoint, each).astype(float) for each in (start, replace(start, part="")))
         return far_apart(ours, first)
     return False
+
+
+def on_arguments(checkpoint: Checkpoint) -> list[str]:
+    """A checkpoint of an earlier release may hold credentials, and its pickle is copied as it is."""
+    arguments = lookup(checkpoint.manifest.metadata, dict, "arguments") or {}
+    clean = redact(arguments)
+    names = [name for name, value in arguments.items() if value and clean.get(name) != value]
+    return [f"{TRAINING_ARGS} holds credentials in {listed(names)}. Delete it before you share this."] if names else []
+
+
+def on_extras(checkpoint: Checkpoint) -> list[str]:
+    left_out = sorted(
+        {piece.name.rpartition("/")[0] for piece in filter(is_of_extra_model, checkpoint.pieces("optimizer"))}
+    )
+    if contents.value(checkpoint, "optimizer_extras"):
+        left_out.append(f"the entries that {checkpoint.manifest.optimizer} adds to its state_dict")
+    return [f"Left out, as a unified checkpoint has no place for it: {listed(left_out)}."] if left_out else []
 
 
 def on_progress(checkpoint: Checkpoint, loop: dict[str, Any]) -> list[str]:

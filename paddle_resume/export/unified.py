@@ -12,7 +12,7 @@ from paddle_resume.export.tensors import Tensor, TensorWriter
 from paddle_resume.offline import contents, ties
 from paddle_resume.offline.meter import Meter
 from paddle_resume.offline.summaries import lookup
-from paddle_resume.plan.pieces import MASTER, Piece
+from paddle_resume.plan.pieces import MASTER, Piece, is_of_extra_model
 from paddle_resume.stock import description, flags
 from paddle_resume.stock.file_names import CONFIG, SCALER, SCHEDULER, TRAINER_STATE
 from paddle_resume.store.checkpoint import Checkpoint
@@ -24,7 +24,7 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | No
     """Returns notes for the user."""
     sides = SideFiles(checkpoint)
     stem = sides.weights_stem()
-    wholes = contents.whole_tensors(checkpoint)
+    wholes = {key: piece for key, piece in contents.whole_tensors(checkpoint).items() if not is_of_extra_model(piece)}
     tensors.refuse_parts(wholes, checkpoint.path)
     _refuse_unfit(checkpoint, sides, wholes.values())
 
@@ -57,7 +57,7 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, cards: int | No
             writer.write_indexed("master_weights", [files["master_weights"]])
     order = lookup(checkpoint.manifest.metadata, str, "cursor", "order")
     (folder / description.EXPORTED).write_text(f"{order}\n")
-    return notes + cautions.on_weights(checkpoint)
+    return notes + cautions.on_weights(checkpoint) + cautions.on_arguments(checkpoint) + cautions.on_extras(checkpoint)
 
 
 def _with_masters_for_weights(checkpoint: Checkpoint, weights: list[Tensor], masters: list[Tensor]) -> list[Tensor]:

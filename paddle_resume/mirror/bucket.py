@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 from paddle_resume.errors import MirrorError
 from paddle_resume.log import logger
 from paddle_resume.mirror.address import Address, stays_inside
+from paddle_resume.redaction import HIDDEN, is_secret, redact_urls
 
 T = TypeVar("T")
 
 # Only a write that a store has stopped taking is slower than this. The client has no time limit for that case.
 _LEAST_BYTES_PER_SECOND, _LEAST_SECONDS = 100_000, 300
 _WRONG_SETTINGS = ("PermissionError", "ValueError", "NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
-_CREDENTIAL = re.compile(r"(AWS|FSSPEC_S3)_.*(KEY|KEY_ID|SECRET|TOKEN|PASSWORD)")
-_IN_URLS = re.compile(r"(?<=://)[^\s\"']*@|(?<=\?)[^\s\"']+")
+_SETTINGS = ("AWS_", "FSSPEC_S3_")  # the environment variables that the client reads
 _IN_HEADERS = re.compile(r"(?<=Credential=)\S+|(?<=Signature=)\S+")
 
 
@@ -104,11 +104,11 @@ class Bucket:
         signer = getattr(getattr(self._fs, "_s3", None), "_request_signer", None)
         # Not through the public properties, which would refresh temporary keys.
         held: dict[str, Any] = getattr(getattr(signer, "_credentials", None), "__dict__", {})
-        secrets = [value for name, value in held.items() if name.endswith(("_key", "token"))]
-        secrets += [value for name, value in os.environ.items() if _CREDENTIAL.fullmatch(name)]
-        text = _IN_HEADERS.sub("***", _IN_URLS.sub("***", text))
+        secrets = [value for name, value in held.items() if is_secret(name)]
+        secrets += [value for name, value in os.environ.items() if name.startswith(_SETTINGS) and is_secret(name)]
+        text = _IN_HEADERS.sub(HIDDEN, redact_urls(text))
         for secret in sorted((each.strip() for each in secrets if isinstance(each, str)), key=len, reverse=True):
-            text = text.replace(secret, "***") if secret else text
+            text = text.replace(secret, HIDDEN) if secret else text
         return text
 
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
-from paddle_resume.log import SECRET
 from paddle_resume.plan.layout import Layout
+from paddle_resume.redaction import redact
 from paddle_resume.stock import description, folders
 from paddle_resume.stock.file_names import TRAINER_STATE
 from paddle_resume.store import catalog, names
@@ -101,7 +101,7 @@ def _add_ours(summary: Summary) -> None:
         summary.layout = layout_of(manifest.layout)
         summary.consumed_samples = lookup(manifest.metadata, int, "consumed_samples")
         summary.best = lookup(manifest.metadata, dict, "best")
-        summary.arguments = lookup(manifest.metadata, dict, "arguments") or {}
+        summary.arguments = redact(lookup(manifest.metadata, dict, "arguments") or {})
         Checkpoint(summary.path, manifest).check_sizes()
     except CheckpointError as fault:
         set_fault(summary, fault)
@@ -109,11 +109,7 @@ def _add_ours(summary: Summary) -> None:
 
 def _add_stock(summary: Summary) -> None:
     found = description.describe(summary.path)
-    summary.format, summary.best, summary.arguments = (
-        f"stock {found.format}",
-        found.best,
-        without_secrets(found.arguments),
-    )
+    summary.format, summary.best, summary.arguments = f"stock {found.format}", found.best, redact(found.arguments)
     summary.global_step = summary.global_step if found.global_step is None else found.global_step
     summary.consumed_samples = found.consumed_samples
     summary.layout = layout_of(found.layout) if found.layout else None
@@ -123,12 +119,6 @@ def _add_stock(summary: Summary) -> None:
         summary.saved_at = datetime.fromtimestamp(modified, timezone.utc).isoformat(timespec="seconds")
     if found.fault:
         set_fault(summary, found.fault)
-
-
-def without_secrets(flags: dict[str, Any]) -> dict[str, Any]:
-    """The stock Trainer saves them, and what the command prints ends up in logs."""
-    kept = {name: value for name, value in flags.items() if not SECRET.search(str(name))}
-    return {name: without_secrets(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def _add_other(summary: Summary) -> None:

@@ -23,6 +23,7 @@ MAX_BOXES = 1024
 
 MASTER = "master"  # the slot for a parameter's float32 copy
 OWN_VALUE = "value"  # the slot for the weight of a parameter that is not part of the model
+EXTRA_MODEL = "extra_models/"  # begins the names of the tensors of a model that is kept beside the trained one
 TIED = "tied"  # the part of a later pipeline stage's copy of a tied weight
 # Slots that end so depend only on the number of steps, so all shards of a parameter have the same.
 COUNTERS = ("_pow_acc", "_pow", "mu_product")
@@ -141,6 +142,10 @@ def _boxes_fit(shape: Shape, boxes: tuple[Box, ...], joined: int) -> bool:
 
 
 @lru_cache(4096)
+def is_of_extra_model(piece: Piece) -> bool:
+    return piece.section == "optimizer" and piece.name.startswith(EXTRA_MODEL)
+
+
 def joined_shape(boxes: tuple[Box, ...], axis: int) -> Shape:
     shape = list(boxes[0].shape)
     shape[axis] = sum(box.shape[axis] for box in boxes)

@@ -64,11 +64,17 @@ class SavedTensors:
         self.tensors = {piece.key: piece for piece in pieces if piece.rank is None}
         self._weights = {_owner(key): piece for key, piece in self.tensors.items() if is_weight(key)}
         self._masters = {_owner(key): piece for key, piece in self.tensors.items() if is_master(key)}
-        self._stateful = {_owner(key) for key in self.tensors if not is_weight(key) and not is_master(key)}
+        self._accumulators: dict[tuple[str, int | None, str], list[Piece]] = {}
+        for key, piece in self.tensors.items():
+            if not is_weight(key) and not is_master(key):
+                self._accumulators.setdefault(_owner(key), []).append(piece)
+
+    def accumulators(self, weight: Piece) -> list[Piece]:
+        return self._accumulators.get(_owner(weight), [])
 
     def has_state(self, weight: Piece) -> bool:
         """Whether the optimizer had accumulators for this weight."""
-        return _owner(weight) in self._stateful
+        return _owner(weight) in self._accumulators
 
     def is_precise(self, weight: Piece) -> bool:
         """Whether more of the weight was saved than half precision holds."""

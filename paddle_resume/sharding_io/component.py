@@ -11,6 +11,7 @@ from paddle_resume.sharding_io import finding, loading
 from paddle_resume.sharding_io.opened import Restored
 from paddle_resume.sharding_io.request import Request, Saved
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT, Saver
+from paddle_resume.state import ranks
 from paddle_resume.state.training import TrainingState
 from paddle_resume.store.catalog import clean_path
 from paddle_resume.store.locate import Located
@@ -23,6 +24,7 @@ class ShardingIO:
     Pass the model and the optimizer as Fleet wrapped them. Every rank must make the same calls in
     the same order; if one fails, all raise. `timeout` is how many seconds a save may take. With
     `save_on_each_node`, ranks need not share a disk: each node saves to its own, and a load fetches from peers.
+    `extra_models` are further models by name, such as an average of the weights, whose tensors are saved too.
     """
 
     def __init__(
@@ -34,10 +36,11 @@ class ShardingIO:
         scaler: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
         save_on_each_node: bool = False,
+        extra_models: Mapping[str, Any] | None = None,
     ) -> None:
         if not timeout > 0:
             raise CheckpointError(f"The checkpoint timeout must be a positive number of seconds, not {timeout}.")
-        self._state = TrainingState(model, optimizer, lr_scheduler, scaler)
+        self._state = TrainingState(model, optimizer, lr_scheduler, scaler, extra_models or {})
         self.layout: Layout = self._state.layout
         self._each_node = bool(save_on_each_node)
         self._saver = Saver(self._state, timeout, each_node=self._each_node)
@@ -48,6 +51,8 @@ class ShardingIO:
         The first save does this too. Call it earlier to learn of a fault before training.
         """
         self._saver.prepare(clean_path(output_dir))
+        with ranks.together():
+            self._state.base.describe()  # or the first save would pause to hash an adapter's base model
 
     def number_after(self, sequence: int) -> None:
         """Give later saves a higher sequence number than this, which is taken elsewhere. One rank may call it."""
@@ -155,4 +160,11 @@ class ShardingIO:
             path = finding.find(
                 clean_path(path), weights_only=weights_only, missing_ok=missing_ok, each_node=self._each_node
             )
-        return loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)
+        restored = loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)
+        if restored and not weights_only:
+            self._settle_rates()
+        return restored
+
+    def _settle_rates(self) -> None:
+        with ranks.together():
+            self._state.rates.settle()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from paddle_resume.errors import IncompatibleCheckpointError, listed
 from paddle_resume.log import logger
 from paddle_resume.plan import listings
-from paddle_resume.plan.pieces import ITEM_SIZES, TIED, Key, Piece
+from paddle_resume.plan.pieces import ITEM_SIZES, TIED, Key, Piece, is_of_extra_model
 from paddle_resume.plan.places import Place
 from paddle_resume.plan.reads import Misfit, SavedTensors, is_master
 from paddle_resume.sharding_io.planner import exchanged
@@ -65,7 +65,8 @@ class Fitting:
         self._state = state
         self._checkpoint = checkpoint
         self._strict = strict
-        self._saved = SavedTensors(checkpoint.pieces("model") + checkpoint.pieces("optimizer"))
+        pieces = checkpoint.pieces("model") + checkpoint.pieces("optimizer")
+        self._saved = SavedTensors(piece for piece in pieces if not is_of_extra_model(piece))
         self._ambiguous: set[str] = set()
 
     def _place_of(self, name: str, tensor: paddle.Tensor) -> Place:
@@ -91,17 +92,40 @@ class Fitting:
         weights = [self._identified(piece) for piece in weights]
         misfit = self._saved.misfit(weights, "model")
         judge(misfit, self._checkpoint.path, "model", "Build the model that saved it.", strict=self._strict)
+        extra = [] if weights_only else self._fit_extra_models()
         if optimizer:
             lives += self._fit_optimizer(optimizer, weights)
         self._warn_of_untied(weights)
 
         fit = Fit(missing=misfit.missing, untrained=self._untrained(optimizer) if optimizer else set())
-        for live in lives:
-            if (piece := self._saved.source(self._identified(live.piece))) is not None:
-                fit.common.append(Source(piece, live))
-                if (owner := self._owner_of_copy(piece)) is not None:
-                    fit.own.append(Source(replace(piece, rank=owner), live))
+        for saved, wanted in [(self._saved, lives), *extra]:
+            for live in wanted:
+                if (piece := saved.source(self._identified(live.piece))) is not None:
+                    fit.common.append(Source(piece, live))
+                    if (owner := self._owner_of_copy(piece)) is not None:
+                        fit.own.append(Source(replace(piece, rank=owner), live))
         return fit
+
+    def _fit_extra_models(self) -> list[tuple[SavedTensors, list[Live]]]:
+        """Adding or removing such a model is a script's right, so it is no error."""
+        held = defaultdict(list)
+        for piece in filter(is_of_extra_model, self._checkpoint.pieces("optimizer")):
+            held[piece.name.rpartition("/")[0] + "/"].append(piece)
+        fitting, path = [], self._checkpoint.path
+        for model in self._state.extra_models:
+            if model.prefix not in held:
+                logger.warning(f"{path} does not hold {model.prefix[:-1]}, which stays as the script made it.")
+                continue
+            with ranks.together():
+                saved, lives = SavedTensors(held.pop(model.prefix)), model.listing(self._checkpoint.holds)
+            needed = needed_by_all(lives)
+            self._ambiguous |= listings.ambiguous_experts(needed)
+            misfit = saved.misfit(map(self._identified, needed), "optimizer")
+            judge(misfit, path, "extra model", "Build the model that saved it.", strict=self._strict)
+            fitting.append((saved, lives))
+        for prefix in held:
+            logger.warning(f"{path} holds {prefix[:-1]}, which this run does not use.")
+        return fitting
 
     def _fit_optimizer(self, optimizer: OptimizerState, weights: list[Piece]) -> list[Live]:
         saved, path = self._saved, self._checkpoint.path
@@ -110,7 +134,7 @@ class Fitting:
                 self._check_kind(optimizer)
                 attempt.enter_context(
                     optimizer.reshaped(
-                        lambda weight: saved.has_state(self._identified(weight)),
+                        lambda weight: saved.accumulators(self._identified(weight)),
                         lambda weight: saved.is_precise(self._identified(weight)),
                     )
                 )

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle.optimizer.lr import LambdaDecay
 
+from paddle_resume import lineage
 from paddle_resume.errors import DamagedCheckpointError, listed
 from paddle_resume.log import logger
 from paddle_resume.plan.layout import Layout
@@ -13,7 +13,7 @@ from paddle_resume.plan.reads import is_master
 from paddle_resume.sharding_io.opened import Opened, Restored
 from paddle_resume.state import generators, layout, ranks, rng, stock_model, topology
 from paddle_resume.state.optimizer import OptimizerState
-from paddle_resume.state.training import RNG, TrainingState
+from paddle_resume.state.training import EXTRAS, RNG, TrainingState
 from paddle_resume.stock import description, flags, folders, tensors, values
 from paddle_resume.stock.contents import Contents
 from paddle_resume.stock.description import Description
@@ -67,9 +67,12 @@ def _values(
     """As `TrainingState.values`, and the names of those that differed between ranks. What was not saved stays."""
     path, optimizer = checkpoint.path, state.optimizer_state()
     saved = state.values(optimizer)
+    for name in ("hyperparameters", EXTRAS):
+        saved.pop(name, None)
     if scheduler := values.state_dict(path / SCHEDULER):
-        # Other formulas may build on the last rate, and the file does not say whether this one does.
-        is_pure = isinstance(next(iter(state.schedulers(optimizer)), None), LambdaDecay)
+        # A script's formula may read more than the step, and the file does not say whether this one does.
+        formulas = (getattr(each.scheduler, "lr_lambda", None) for each in state.rates.schedules())
+        is_pure = bool(lineage.package_of(next(formulas, None)))
         saved["schedulers"] = [{"state": scheduler, "forgotten": {}, "follows_formula": is_pure}]
     else:
         saved["schedulers"] = []

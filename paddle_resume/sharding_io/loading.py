@@ -133,9 +133,11 @@ def _restore(
     checkpoint, restored, saved, differed, omitted = opened
     path, manifest = checkpoint.path, checkpoint.manifest
     with ranks.together():
-        optimizer = state.optimizer_state()
         if check and restored.step is not None:
             check(restored)
+        if not weights_only:
+            state.add_parameters(saved)
+        optimizer = state.optimizer_state()
 
     fit = Fitting(state, checkpoint, strict=strict).fit(weights_only=weights_only, omitted=omitted)
     if spoilt := [key for key in fit.missing if key in touched]:
@@ -149,7 +151,7 @@ def _restore(
     with ranks.together():
         state.model.loaded()
         if not weights_only:
-            state.set_values(optimizer, saved, manifest.layout, fit.untrained)
+            state.set_values(optimizer, saved, manifest.layout, fit.untrained, differed)
         elif optimizer:
             optimizer.follow_weights()
         if ranks.rank() == 0 and (changed := checkpoint.changed_side_files()):

@@ -24,7 +24,7 @@ from paddle_resume.sharding_io.run_folder import RunFolder
 from paddle_resume.state import ranks
 from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.pinned import Transfer
-from paddle_resume.state.tensors import Live, as_raw, host_bytes, on_host
+from paddle_resume.state.tensors import as_raw, host_bytes, on_host
 from paddle_resume.state.training import TrainingState
 from paddle_resume.store import catalog, commit, names, sweeper, values
 from paddle_resume.store.manifest import Manifest, Node
@@ -71,13 +71,10 @@ class Saver:
     def reserve(self, *, weights_only: bool) -> None:
         self.wait()
         with ranks.together():
-            lives = self._tensors(None if weights_only else self._state.optimizer_state())
+            lives = self._state.tensors(weights_only=weights_only)
         shared = Disk(tuple(range(ranks.world_size())), 0, 1)
         disk = next((run.disk for run in self._folders.values()), shared)
         self._buffers.reserve(self._planner.share(lives, {}, disk).tensors)
-
-    def _tensors(self, optimizer: OptimizerState | None) -> list[Live]:
-        return self._state.weights() + (optimizer.listing() if optimizer else [])
 
     def save(self, request: Request) -> Path:
         called = time.monotonic()
@@ -94,7 +91,7 @@ class Saver:
             named = self._state.values(optimizer) | {EXTRA + name: value for name, value in request.extra.items()}
             blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
             optimizer = None if request.weights_only else optimizer
-            lives = self._tensors(optimizer)
+            lives = self._state.tensors(weights_only=request.weights_only)
         assigned = self._planner.share(lives, blobs, run.disk)
 
         opened = None

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -45,6 +46,49 @@ def undone_on_error(core: Any) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def set_aside(cores: Sequence[Any]) -> Iterator[None]:
+    """Hide the optimizers' tensors for the time being, so that Paddle's set_state_dict touches none of them."""
+    tables = [(core, {name: vars(core)[name] for name in _TABLES if name in vars(core)}) for core in cores]
+    try:
+        for core in cores:
+            core._accumulators = defaultdict(dict)
+        yield
+    finally:
+        for core, own in tables:
+            vars(core).update(own)
+
+
+def has_slots(core: Any, parameter: paddle.Tensor) -> bool:
+    return next(slots(core, parameter), None) is not None
+
+
+def count_others(core: Any, parameters: Sequence[paddle.Tensor]) -> int:
+    """Return for how many tensors beside `parameters` the optimizer has accumulators."""
+    known = {
+        each.name for parameter in parameters for each in (parameter, _masters(core).get(parameter.name, parameter))
+    }
+    return len({name for tensors in core._accumulators.values() for name in tensors} - known)
+
+
+def match_slots(core: Any, parameter: paddle.Tensor, saved: Mapping[str, Any], elsewhere: Container[str]) -> None:
+    """Give a parameter the `saved` slots, each with its type and shape, and drop those saved only `elsewhere`.
+
+    A script's optimizer may make an accumulator at any time, and not only with all the others.
+    """
+    owners = {parameter.name, _masters(core).get(parameter.name, parameter).name}
+    present = dict(slots(core, parameter))
+    for slot in saved.keys() - present.keys():
+        tensor = core._add_accumulator(slot.removeprefix(f"{core._name}_"), parameter, **saved[slot])
+        core._accumulators[slot].update(dict.fromkeys(owners, tensor))
+    for slot in present.keys() - saved.keys() - {MASTER}:
+        if slot in elsewhere:
+            core._accumulators[slot] = {
+                name: each for name, each in core._accumulators[slot].items() if name not in owners
+            }
+            _mark_uncreated(core, parameter)
+
+
 def keep_only(
     core: Any, parameters: Sequence[paddle.Tensor], stateful: Sequence[paddle.Tensor], precise: Sequence[paddle.Tensor]
 ) -> None:
@@ -82,5 +126,9 @@ def _drop(core: Any, parameter: paddle.Tensor) -> None:
     for tensors in core._accumulators.values():
         tensors.pop(parameter.name, None)
         tensors.pop(master.name, None)
+    _mark_uncreated(core, parameter)
+
+
+def _mark_uncreated(core: Any, parameter: paddle.Tensor) -> None:
     for created in _CREATED:
         vars(core).get(created, set()).discard(parameter.name)

@@ -1,19 +1,20 @@
 """An optimizer's state as pieces, named after the parameters that it belongs to."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
 import xxhash
-from paddle.optimizer.lr import LRScheduler
 
+from paddle_resume import lineage
 from paddle_resume.plan.pieces import COUNTERS, MASTER, OWN_VALUE, Piece
 from paddle_resume.state import accumulators
+from paddle_resume.state.groups import added_groups
 from paddle_resume.state.places import PlaceOf
-from paddle_resume.state.sharding import Holder, Sharding
-from paddle_resume.state.tensors import Live, code_of, elements, is_small, zeros_like
-from paddle_resume.state.wrappers import optimizer_chain
+from paddle_resume.state.sharding import Holder, Sharding, itself
+from paddle_resume.state.tensors import Live, code_of, dtype_of, elements, is_small, zeros_like
+from paddle_resume.state.wrappers import cores, flat_parameters
 
 # State that is not kept for each parameter: LookAhead's step and L-BFGS's history.
 _GLOBAL_STATE = ("_global_step_var", "state")
@@ -23,17 +24,21 @@ class OptimizerState:
     """A view for one save or load: offloading replaces the tensors at every step."""
 
     def __init__(
-        self, optimizer: Any, sharding: Sharding, model_tensors: Mapping[str, paddle.Tensor], place_of: PlaceOf
+        self,
+        optimizer: Any,
+        sharding: Sharding,
+        model_tensors: Mapping[str, paddle.Tensor],
+        place_of: PlaceOf,
+        waiting: Sequence[paddle.Tensor] = (),
     ) -> None:
+        """`waiting` are parameters that are to have state although the optimizer does not list them."""
         self._sharding = sharding
         self._place_of = place_of
-        # LookAhead and its like hold a second optimizer. Its slots get a prefix.
-        self._cores = {"": optimizer_chain(optimizer)[-1]}
-        while (inner := vars(self._cores[max(self._cores)]).get("inner_optimizer")) is not None:
-            self._cores["inner." * len(self._cores)] = optimizer_chain(inner)[-1]
-
+        self._cores = cores(optimizer)
         self._names = {tensor.name: name for name, tensor in model_tensors.items()}
         self._all = sharding.parameters()
+        self._unlisted = [] if sharding.stage else self._find_unlisted(model_tensors.values(), waiting)
+        self._all += self._unlisted
         outside = [parameter for parameter in self._all if parameter.name not in self._names]
         self._outside = {f"outside_the_model.{index}": parameter for index, parameter in enumerate(outside)}
         self._names |= {parameter.name: name for name, parameter in self._outside.items()}
@@ -42,15 +47,27 @@ class OptimizerState:
     def kind(self) -> str:
         return "+".join(type(core).__name__ for core in self._cores.values())
 
-    @property
-    def schedulers(self) -> list[LRScheduler]:
-        return [core._learning_rate for core in self._cores.values() if isinstance(core._learning_rate, LRScheduler)]
+    def _find_unlisted(self, tensors: Iterable[paddle.Tensor], waiting: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
+        """Return the parameters of added groups, and those that have state but have left the optimizer."""
+        found = [*waiting, *(each for core in self._cores.values() for each in flat_parameters(added_groups(core)))]
+        listed = set(map(id, self._all))
+        others = (tensor for tensor in tensors if id(tensor) not in listed)
+        found += (each for each in others if any(accumulators.has_slots(core, each) for core in self._cores.values()))
+        return list({id(parameter): parameter for parameter in found if id(parameter) not in listed}.values())
+
+    def _holders(self, core: Any) -> list[Holder]:
+        return self._sharding.holders(core) + list(map(itself, self._unlisted))
+
+    def count_unplaced(self) -> int:
+        """Return for how many tensors the optimizer has state that its sharding does not know."""
+        held = ((core, [holder.tensor for holder in self._holders(core)]) for core in self._cores.values())
+        return sum(accumulators.count_others(core, tensors) for core, tensors in held)
 
     def listing(self) -> list[Live]:
         """The state that exists. Paddle makes none for a parameter until it has had a gradient."""
         found = [Live(self._weight(parameter), parameter, may_drift=True) for parameter in self._outside.values()]
         for prefix, core in self._cores.items():
-            for holder in self._sharding.holders(core):
+            for holder in self._holders(core):
                 for slot, tensor in accumulators.slots(core, holder.tensor):
                     found += self._listed(holder, prefix + slot, tensor)
         return found
@@ -84,26 +101,44 @@ class OptimizerState:
         return place.piece("optimizer", dtype, OWN_VALUE) if name in self._outside else place.piece("model", dtype)
 
     @contextlib.contextmanager
-    def reshaped(self, has_state: Callable[[Piece], bool], is_precise: Callable[[Piece], bool]) -> Iterator[None]:
+    def reshaped(
+        self, saved_state: Callable[[Piece], list[Piece]], is_precise: Callable[[Piece], bool]
+    ) -> Iterator[None]:
         """Have state for just the weights that had any when they were saved. If the block raises, undo that."""
 
-        def any_member(holder: Holder, test: Callable[[Piece], bool]) -> bool:
+        def any_member(holder: Holder, test: Callable[[Piece], object]) -> bool:
             return any(test(self._weight(member.parameter)) for member in holder.members)
 
         with contextlib.ExitStack() as stack:
-            for core in self._cores.values():
+            for prefix, core in self._cores.items():
                 stack.enter_context(accumulators.undone_on_error(core))
-                holders = self._sharding.holders(core)
-                stateful = [holder.tensor for holder in holders if any_member(holder, has_state)]
+                holders = self._holders(core)
+                stateful = [holder.tensor for holder in holders if any_member(holder, saved_state)]
                 trained = (holder for holder in holders if not holder.members[0].parameter.stop_gradient)
                 precise = [holder.tensor for holder in trained if any_member(holder, is_precise)]
                 accumulators.keep_only(core, [holder.tensor for holder in holders], stateful, precise)
+                if lineage.is_scripts(type(core)):
+                    self._match_slots(prefix, core, saved_state)
             yield
+
+    def _match_slots(self, prefix: str, core: Any, saved_state: Callable[[Piece], list[Piece]]) -> None:
+        wanted = []
+        for holder in self._holders(core):
+            weight, slots = self._weight(holder.members[0].parameter), {}
+            for piece in saved_state(weight):
+                if piece.slot.startswith(prefix) and not (slot := piece.slot.removeprefix(prefix)).startswith("inner."):
+                    shape = holder.tensor.shape if piece.shape == weight.shape else list(piece.shape)
+                    slots[slot] = {"dtype": dtype_of(piece.dtype), "shape": shape}
+            wanted.append((holder.tensor, slots))
+        everywhere = {slot for _, slots in wanted for slot in slots}
+        for tensor, slots in wanted:
+            if slots:
+                accumulators.match_slots(core, tensor, slots, everywhere)
 
     def follow_weights(self) -> None:
         """After weights alone were loaded: stale master weights would undo that at the next step."""
         for core in self._cores.values():
-            for holder in self._sharding.holders(core):
+            for holder in self._holders(core):
                 if (master := dict(accumulators.slots(core, holder.tensor)).get(MASTER)) is not None:
                     master.set_value(holder.tensor.detach().astype(master.dtype))
 
@@ -111,8 +146,8 @@ class OptimizerState:
         """The parameters that are being trained, or show signs of having been."""
         yield from (parameter for parameter in self._all if not parameter.stop_gradient or _has_gradient(parameter))
         for core in self._cores.values():
-            for holder in self._sharding.holders(core):
-                if next(accumulators.slots(core, holder.tensor), None):
+            for holder in self._holders(core):
+                if accumulators.has_slots(core, holder.tensor):
                     yield from (member.parameter for member in holder.members)
 
     def without_gradient(self) -> list[str] | None:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import paddle
+import xxhash
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
 
@@ -26,7 +27,7 @@ class Holder(NamedTuple):
     members: tuple[Member, ...]
 
 
-def _itself(parameter: paddle.Tensor) -> Holder:
+def itself(parameter: paddle.Tensor) -> Holder:
     return Holder(parameter, (Member(parameter),))
 
 
@@ -50,7 +51,15 @@ class Sharding:
         return flat_parameters(self._wrapper._parameter_list)
 
     def holders(self, core: Any) -> list[Holder]:
-        return [_itself(parameter) for parameter in flat_parameters(core._parameter_list)]
+        return [itself(parameter) for parameter in flat_parameters(core._parameter_list)]
+
+    def stale_gradients(self) -> str | None:
+        """Say why Paddle steps with the gradients of an earlier batch in this set-up, if it does."""
+        return None
+
+    def summation_order(self) -> int | None:
+        """Return a hash of whatever else than the layout decides how the ranks' gradients are rounded."""
+        return None
 
     def weight(self, parameter: paddle.Tensor) -> tuple[paddle.Tensor, Member]:
         """The tensor that holds this rank's elements of a weight."""
@@ -97,7 +106,7 @@ class Stage1(Sharding):
         wrapper = self._wrapper
         owned = wrapper._rank2params[wrapper._sharding_rank]
         if not self.fuses_state:
-            return [_itself(parameter) for parameter in owned]
+            return [itself(parameter) for parameter in owned]
         return [self._fused(buffer, owned) for buffer in wrapper._rank2fused[wrapper._sharding_rank]]
 
     @staticmethod
@@ -131,6 +140,15 @@ class SplitParam(Sharding):
             for name, view in buffer._sharding_param_grad_view.items()
             if view._param_begin < view._param_end
         ]
+
+    def stale_gradients(self) -> str | None:
+        trained = (parameter for parameter in self.parameters() if not parameter.stop_gradient)
+        if getattr(self._wrapper, "sd_release_grads", False) or all(hasattr(each, "main_grad") for each in trained):
+            return None
+        return (
+            "Under split_param without master gradients, clear_grad() moves the gradients out of the buffer that the "
+            "optimizer reads. Wrap the model in MixPrecisionLayer (--amp_master_grad), or zero each gradient in place"
+        )
 
     def settle(self) -> None:
         for buffer in self._wrapper._comm_buffer_list:
@@ -181,7 +199,7 @@ class Stage2(Sharding):
 
     def holders(self, core: Any) -> list[Holder]:
         owners = self._wrapper.param2rank
-        return [_itself(parameter) for parameter in self.parameters() if owners[parameter.name] == self._wrapper._rank]
+        return [itself(parameter) for parameter in self.parameters() if owners[parameter.name] == self._wrapper._rank]
 
 
 class Stage3(Sharding):
@@ -200,10 +218,24 @@ class Stage3(Sharding):
     def holders(self, core: Any) -> list[Holder]:
         return [self._holder(parameter) for parameter in self.parameters()]
 
+    def stale_gradients(self) -> str | None:
+        if not (self._wrapper._param2buffer and isinstance(self._wrapper._ori_parameter_list[0], dict)):
+            return None
+        return (
+            "Under sharding stage 3, an optimizer of parameter groups keeps the slices of its first step, with their "
+            "gradients. Give the optimizer a plain list of parameters, or use stage 2"
+        )
+
+    def summation_order(self) -> int | None:
+        # Weights that stay whole share a buffer in the order of their generated names. Two ranks' sum has no order.
+        whole = [each.name for each in self.parameters() if each.name not in self._wrapper._param2buffer]
+        order = sorted(range(len(whole)), key=whole.__getitem__)
+        return xxhash.xxh3_64_intdigest(repr(order).encode()) if self.degree > 2 else None
+
     def _holder(self, parameter: paddle.Tensor) -> Holder:
         tensor, member = self.weight(parameter)
         if tensor is parameter:
-            return _itself(parameter)
+            return itself(parameter)
         # Each step makes such a stand-in anew, and the optimizer knows it by this name.
         stand_in = EagerParamBase(shape=tensor.shape, dtype=tensor.dtype, name=f"slice@{parameter.name}")
         tensor._share_buffer_to(stand_in)

@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+import xxhash
 from numpy.typing import NDArray
 
 from paddle_resume.errors import UnsupportedError
@@ -95,6 +96,17 @@ def host_bytes(tensor: paddle.Tensor) -> Bytes:
     # Tensor.numpy() would copy all of a fused buffer for each tensor that lies in it.
     data = memory_of(tensor.detach().contiguous().cpu())
     return data if tensor.size > SMALL else data.copy()
+
+
+def digest(tensors: Iterable[paddle.Tensor]) -> int:
+    hashed = xxhash.xxh3_64()
+    for tensor in tensors:
+        hashed.update(host_bytes(tensor).data)
+    return hashed.intdigest()
+
+
+def dtype_of(code: str) -> str:
+    return _NAMES[code]
 
 
 def zeros_for(piece: Piece) -> NDArray[Any]:

@@ -1,35 +1,55 @@
 """All that a rank trains with, seen as pieces and named values."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
-import xxhash
-
-from paddle_resume.errors import IncompatibleCheckpointError, UnsupportedError
+from paddle_resume.errors import UnsupportedError
 from paddle_resume.log import logger
 from paddle_resume.plan.layout import Layout
-from paddle_resume.state import layout, ranks, rng, schedules, sharding
+from paddle_resume.state import layout, optimizer_extras, ranks, rng, schedules, sharding
+from paddle_resume.state.base_model import BaseModel
+from paddle_resume.state.extra_models import ExtraModel
+from paddle_resume.state.groups import AddedParameters
 from paddle_resume.state.model import ModelState, is_expert, is_parameter
 from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.places import PlaceOf, Places
-from paddle_resume.state.tensors import Live, code_of, elements, host_bytes, is_small
+from paddle_resume.state.rates import Rates
+from paddle_resume.state.tensors import Live, code_of, elements, is_small
+from paddle_resume.state.wrappers import cores
 
 RNG = "rng/"
+EXTRAS = "optimizer_extras"
 REQUIRED_VALUES = ("schedulers", "scaler", "optimizer", "without_gradient", "base_model", RNG + "python")
 
 
 class TrainingState:
-    def __init__(self, model: Any, optimizer: Any, lr_scheduler: Any, scaler: Any) -> None:
+    def __init__(
+        self, model: Any, optimizer: Any, lr_scheduler: Any, scaler: Any, extra_models: Mapping[str, Any]
+    ) -> None:
         """Collective."""
         self.model = ModelState(model)
         self.sharding = sharding.find(model, optimizer)
-        self.places = Places(self.model, layout.expert_seat(self.sharding).rank)
+        expert_rank = layout.expert_seat(self.sharding).rank
+        self.places = Places(self.model, expert_rank)
+        self.extra_models = [ExtraModel(name, each, expert_rank) for name, each in extra_models.items()]
+        self.base = BaseModel(self.model, self.sharding, self.places)
+        self.rates = Rates(optimizer, lr_scheduler, self._names())
         # A rank may hold no expert.
         has_experts = any(ranks.gather(any(map(is_expert, self.model.tensors().values()))))
         self.layout = layout.current_layout(self.sharding, has_experts=has_experts)
         self._optimizer = optimizer
-        self._lr_scheduler = lr_scheduler
         self._scaler = scaler
+        self._added = None if optimizer is None or self.sharding.stage else AddedParameters(cores(optimizer)[""])
+        self._has_warned_of_unplaced = False
+        if (cause := self.sharding.stale_gradients()) and ranks.rank() == 0:
+            logger.warning(
+                "STALE GRADIENTS: Paddle trains this set-up on the gradients of an earlier batch, so the run is wrong "
+                f"with or without checkpoints, and a resume will not match it. {cause}."
+            )
+
+    def _names(self) -> dict[str, str]:
+        """Return the name of each tensor in the model, by the name that Paddle generated for it."""
+        return {tensor.name: name for name, tensor in self.model.tensors().items()}
 
     def weights(self, place_of: PlaceOf | None = None) -> list[Live]:
         listing = []
@@ -51,65 +71,80 @@ class TrainingState:
     def optimizer_state(self, place_of: PlaceOf | None = None) -> OptimizerState | None:
         if self._optimizer is None:
             return None
-        return OptimizerState(self._optimizer, self.sharding, self.model.tensors(), place_of or self.places.of)
+        waiting = self._added.waiting if self._added else ()
+        return OptimizerState(self._optimizer, self.sharding, self.model.tensors(), place_of or self.places.of, waiting)
 
-    def schedulers(self, optimizer: OptimizerState | None) -> list[Any]:
-        found = [self._lr_scheduler, *(optimizer.schedulers if optimizer else ())]
-        return list({id(scheduler): scheduler for scheduler in found if scheduler is not None}.values())
-
-    def _base_fingerprint(self) -> str | None:
-        """A hash of the first row of each frozen matrix that is not saved, or of as much of this rank's slice."""
-        if not self.model.adapter_only:
-            return None
-        digest = xxhash.xxh3_64()
-        for parameter in filter(self.model.is_base, self.model.tensors().values()):
-            tensor, member = self.sharding.weight(parameter)
-            digest.update(host_bytes(tensor.detach()[: parameter.shape[-1] if member.span else 1]).data)
-        return digest.hexdigest()
+    def tensors(self, *, weights_only: bool) -> list[Live]:
+        """Return all that a checkpoint holds as pieces."""
+        if weights_only:
+            return self.weights()
+        optimizer = self.optimizer_state()
+        extra = [live for model in self.extra_models for live in model.listing()]
+        return self.weights() + (optimizer.listing() if optimizer else []) + extra
 
     def values(self, optimizer: OptimizerState | None) -> dict[str, Any]:
         """The state that is not a tensor of the model or of a parameter."""
+        if optimizer and not self._has_warned_of_unplaced and (count := optimizer.count_unplaced()):
+            self._has_warned_of_unplaced = True
+            logger.warning(
+                f"The optimizer has state for {count} tensor(s) that its sharding does not know, and checkpoints lack "
+                "it. Give the optimizer all parameters before Fleet wraps it, and freeze those that are to wait."
+            )
+        names = self._names()
+        has_extras = optimizer_extras.owner(self._optimizer) is not None
         return {
             **{RNG + name: state for name, state in rng.capture().items()},
-            "schedulers": [schedules.scheduler_state(scheduler) for scheduler in self.schedulers(optimizer)],
+            **self.rates.capture(),
+            **({EXTRAS: optimizer_extras.capture(self._optimizer, names)} if has_extras else {}),
             "scaler": {} if self._scaler is None else self._scaler.state_dict(),
             "optimizer": {} if optimizer is None else optimizer.global_state(),
+            "added_parameters": self._added.capture(names) if self._added else {},
             "without_gradient": None if optimizer is None else optimizer.without_gradient(),
-            "base_model": self._base_fingerprint(),
+            "summation_order": self.sharding.summation_order(),
+            "base_model": self.base.describe(),
             "aliases": self.model.aliases(),
         }
 
+    def add_parameters(self, saved: Mapping[str, Any]) -> None:
+        """Give the optimizer the parameters that the saved run had added to it. Call it before loading their state."""
+        if self._added:
+            self._added.load(saved.get("added_parameters", {}), self.model.tensors())
+
     def set_values(
-        self, optimizer: OptimizerState | None, saved: Mapping[str, Any], was: Layout, untrained: Collection[str]
+        self,
+        optimizer: OptimizerState | None,
+        saved: Mapping[str, Any],
+        was: Layout,
+        untrained: Collection[str],
+        differed: Container[str],
     ) -> None:
-        """Restore all of `values` but the generators. `untrained` adds to the parameters without a gradient."""
-        schedulers = self.schedulers(optimizer)
-        if len(schedulers) != len(saved["schedulers"]):
-            logger.warning(
-                f"The checkpoint holds {len(saved['schedulers'])} learning-rate schedulers, and this run has "
-                f"{len(schedulers)}. Those without a counterpart are not restored."
-            )
-        for scheduler, state in zip(schedulers, saved["schedulers"], strict=False):
-            try:
-                schedules.set_scheduler_state(scheduler, state)
-            except (KeyError, RuntimeError) as error:
-                raise IncompatibleCheckpointError(
-                    f"The saved scheduler state does not fit {type(scheduler).__name__}: {error}. "
-                    "Use the scheduler that saved it, or --ignore_load_lr_and_optim true."
-                ) from error
+        """Restore all of `values` but the generators. `rates.settle` must follow.
+
+        `untrained` adds to the parameters without a gradient, and `differed` names the values that ranks did not share.
+        """
+        self.rates.load(saved)
         if self._scaler is not None:
             schedules.set_scaler_state(self._scaler, saved["scaler"])
         if optimizer is not None:
             optimizer.set_global_state(saved["optimizer"])
+            self._set_extras(saved, is_one_ranks=EXTRAS in differed and was.seats != self.layout.seats)
             without = saved["without_gradient"]
             optimizer.reset_gradients(None if without is None else [*without, *untrained])
-        comparable = was == self.layout or all(map(_has_whole_weights, (was, self.layout)))
-        if comparable and saved["base_model"] != self._base_fingerprint():
+        self.base.compare(saved["base_model"], was, self.layout)
+        if was == self.layout and saved.get("summation_order") not in (None, self.sharding.summation_order()):
             logger.warning(
-                "The frozen base model is not the one that this adapter was trained on. "
-                "The checkpoint holds only the adapter, so the script must load the same base weights."
+                "RESUME MAY NOT BE EXACT: stage 3 sums gradients in the order of Paddle's generated names, which "
+                "differ from the saved run's, so they will be rounded differently. Resume in a new process."
             )
 
-
-def _has_whole_weights(layout: Layout) -> bool:
-    return max(layout.tensor_parallel, layout.pipeline_parallel) == 1 and layout.sharding_stage < 3
+    def _set_extras(self, saved: Mapping[str, Any], *, is_one_ranks: bool) -> None:
+        if (owner := optimizer_extras.owner(self._optimizer)) is None:
+            return
+        if EXTRAS in saved:
+            optimizer_extras.restore(self._optimizer, saved[EXTRAS], self._names())
+        if EXTRAS not in saved or is_one_ranks:
+            problem = "differed between ranks, and all get rank 0's" if is_one_ranks else "are not in the checkpoint"
+            logger.warning(
+                f"The entries that {type(owner).__name__} adds to its state_dict {problem}. State that is made with "
+                "_add_accumulator is saved and resharded like Adam's moments."
+            )

@@ -25,5 +25,14 @@ def optimizer_chain(optimizer: Any) -> list[Any]:
     return [optimizer] if inner is optimizer else [optimizer, *optimizer_chain(inner)]
 
 
+def cores(optimizer: Any) -> dict[str, Any]:
+    """Return the optimizers that hold state, by the prefix of their slots. LookAhead and its like hold a second."""
+    found: dict[str, Any] = {}
+    while optimizer is not None:
+        core = found["inner." * len(found)] = optimizer_chain(optimizer)[-1]
+        optimizer = vars(core).get("inner_optimizer")
+    return found
+
+
 def flat_parameters(groups: list[Any]) -> list[paddle.Tensor]:
     return [p for group in groups for p in (group["params"] if isinstance(group, dict) else [group])]

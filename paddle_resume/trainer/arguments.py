@@ -5,8 +5,11 @@ from typing import Any
 
 import paddle_resume
 from paddle_resume import lineage
+from paddle_resume.data.cursor import DataResume
+from paddle_resume.errors import CheckpointError
+from paddle_resume.redaction import redact
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
-from paddle_resume.trainer import global_batch, mirroring
+from paddle_resume.trainer import global_batch, mirroring, request
 
 _ASYNC = "use_async_save"
 
@@ -47,6 +50,13 @@ class ResumeArguments:
         default=False,
         metadata={"help": "Resume although the model has tensors that the checkpoint lacks, or the other way round."},
     )
+    data_resume: str = field(
+        default=DataResume.AUTO.value,
+        metadata={
+            "help": "How a dataset gets back to its place. auto: by its state, which is checked, or else by a replay. "
+            "replay: always by a replay. state: by its state, unchecked."
+        },
+    )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -57,10 +67,17 @@ class ResumeArguments:
 
     def __post_init__(self) -> None:
         mirroring.checked(self)
+        data_resume(self)
         # Before the rest, because the host hands the accumulation to Fleet.
         global_batch.set_accumulation(self)
         if rest := getattr(super(), "__post_init__", None):
             rest()
+
+    def __str__(self) -> str:
+        return super(ResumeArguments, redact(self)).__str__()
+
+    def print_config(self, args: Any = None, key: str = "") -> None:
+        super(ResumeArguments, redact(self)).print_config(redact(args), key)  # type: ignore[misc]
 
 
 def __getattr__(name: str) -> Any:
@@ -74,6 +91,14 @@ def check_global_batch(args: Any) -> None:
     """On other arguments, a field of that name is the script's own business."""
     if isinstance(args, ResumeArguments):
         global_batch.check(args)
+
+
+def data_resume(args: Any) -> DataResume:
+    value = getattr(args, "data_resume", None) or DataResume.AUTO.value
+    try:
+        return DataResume(request.word(str(value)))
+    except ValueError:
+        raise CheckpointError(f"--data_resume must be auto, replay or state, not {value!r}.") from None
 
 
 def is_strict(args: Any) -> bool:

@@ -1,8 +1,8 @@
-"""The state of callbacks, and of a criterion that has any."""
+"""The state of callbacks, and of a Trainer or a criterion that has any."""
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import paddle
@@ -10,7 +10,9 @@ import paddle
 from paddle_resume import lineage
 from paddle_resume.errors import listed
 from paddle_resume.log import logger
+from paddle_resume.trainer.subclasses import PreferenceState
 
+EPOCH_EVENTS = ("on_epoch_begin", "on_epoch_end")
 _PREFIX = "callback/"
 _STOPPER = "EarlyStoppingCallback"
 _COUNTER = "early_stopping_patience_counter"
@@ -21,23 +23,40 @@ class _Keeper(NamedTuple):
     set: Callable[[Any], object]
 
 
-def _keeper(callback: Any) -> _Keeper | None:
-    if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+def has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def with_hook(trainer: Any, *events: str) -> list[Any]:
+    """Return the callbacks that take any of these events in code that is not the host's."""
+    everyone = trainer.callback_handler.callbacks
+    return [each for each in everyone if any(not lineage.package_of(getattr(each, event)) for event in events)]
+
+
+def named(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """Return the callbacks by class name, numbered from the second of a class on."""
+    found = {}
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        seen[name := type(callback).__name__] += 1
+        found[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+    return found
+
+
+def _keeper(callback: Any) -> _Keeper:
+    if has_state(callback):
         return _Keeper(callback.state_dict, callback.load_state_dict)
-    if lineage.is_a(callback, _STOPPER):
-        return _Keeper(lambda: getattr(callback, _COUNTER), lambda count: setattr(callback, _COUNTER, count))
-    return None
+    return _Keeper(lambda: getattr(callback, _COUNTER), lambda count: setattr(callback, _COUNTER, count))
 
 
 def _keepers(trainer: Any) -> dict[str, _Keeper]:
-    """By class name, numbered from the second of a class on."""
-    keepers = {}
-    seen: Counter[str] = Counter()
-    for callback in trainer.callback_handler.callbacks:
-        if keeper := _keeper(callback):
-            name = _PREFIX + type(callback).__name__
-            seen[name] += 1
-            keepers[name if seen[name] == 1 else f"{name}#{seen[name]}"] = keeper
+    """The Trainer comes first, since callbacks may read it as they are restored."""
+    owners = {"preference training": PreferenceState.of(trainer), "trainer": trainer}
+    owners = {name: owner for name, owner in owners.items() if has_state(owner)}
+    owners |= named(
+        each for each in trainer.callback_handler.callbacks if has_state(each) or lineage.is_a(each, _STOPPER)
+    )
+    keepers = {_PREFIX + name: _keeper(owner) for name, owner in owners.items()}
     if isinstance(criterion := trainer.criterion, paddle.nn.Layer) and criterion.state_dict():
         keepers[_PREFIX + "criterion"] = _Keeper(criterion.state_dict, criterion.set_state_dict)
     return keepers

@@ -6,6 +6,7 @@ from typing import Any
 
 from paddle_resume.errors import CheckpointError, listed
 from paddle_resume.log import logger
+from paddle_resume.redaction import redact
 from paddle_resume.sharding_io import disks, finding
 from paddle_resume.state import ranks
 from paddle_resume.store import catalog, names
@@ -24,7 +25,7 @@ def choose(args: Any, value: object) -> Located:
     if asked.path is None or args.ignore_load_lr_and_optim:
         with ranks.together():
             if looks_at_disk(args):
-                _warn_fresh(args, output_dir, asked.path is None)
+                _warn_fresh(output_dir)
     if asked.path is None:
         return Located([])
     located = finding.find(
@@ -37,6 +38,27 @@ def choose(args: Any, value: object) -> Located:
     if not located.paths:
         logger.info(f"{output_dir} holds no checkpoint. Starting fresh.")
     return located
+
+
+def warn_if_flag_is_ignored(args: Any, value: object, located: Located) -> None:
+    """Warn if the script gave train() another `value` than --resume_from_checkpoint, to another effect."""
+    typed = args.resume_from_checkpoint
+    if typed is None or typed == value or ranks.rank() != 0:
+        return
+    wanted, chosen = request.parse(typed, args.output_dir).path, located.paths[0] if located.paths else None
+    if wanted is None:
+        is_ignored = chosen is not None and isinstance(typed, str) and request.word(typed) == "false"
+    elif chosen is None:
+        # Scripts turn "auto" into None themselves when they find no checkpoint.
+        is_ignored = wanted != Path(args.output_dir).expanduser() or bool(catalog.numbered_folders(wanted))
+    else:
+        is_ignored = wanted.resolve() not in (chosen.resolve(), chosen.resolve().parent)
+    if is_ignored:
+        logger.warning(
+            f"--resume_from_checkpoint {redact(typed)} is ignored, because the script gave train() {redact(value)!r}. "
+            f"The run starts {f'from {chosen}' if chosen else 'fresh'}. To follow the flag, call train() without an "
+            'argument, or with args.resume_from_checkpoint or "auto".'
+        )
 
 
 def looks_at_disk(args: Any) -> bool:
@@ -71,12 +93,7 @@ def _is_newest_here(asked: ResumeRequest, output_dir: Path) -> bool:
     return False
 
 
-def _warn_fresh(args: Any, output_dir: Path, declined: bool) -> None:
-    if declined and request.parse(args.resume_from_checkpoint, output_dir).path is not None:
-        logger.warning(
-            f"--resume_from_checkpoint {args.resume_from_checkpoint} is ignored, because the script asked train() for "
-            "a fresh start. Call train() without an argument to follow the flag."
-        )
+def _warn_fresh(output_dir: Path) -> None:
     if found := [folder.name for folder in catalog.numbered_folders(output_dir)]:
         logger.warning(
             f"Starting fresh, although {output_dir} holds {listed(found)}. New saves may replace or rotate them. "

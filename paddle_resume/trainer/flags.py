@@ -1,6 +1,5 @@
 """What the stock flags mean to us, and the flags that a checkpoint records."""
 
-import copy
 import dataclasses
 import math
 import os
@@ -9,7 +8,8 @@ from enum import Enum
 from typing import Any
 
 from paddle_resume.errors import unsupported
-from paddle_resume.log import SECRET, logger
+from paddle_resume.log import logger
+from paddle_resume.redaction import redact
 from paddle_resume.stock.flags import words
 from paddle_resume.trainer import host
 
@@ -86,7 +86,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if depth < 8 and isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
     if depth < 8 and isinstance(value, Mapping):
-        return {str(key): _plain(item, depth + 1) for key, item in value.items() if not SECRET.search(str(key))}
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
     return f"<{type(value).__name__}>"
 
 
@@ -96,16 +96,12 @@ def recorded(args: Any) -> dict[str, Any]:
 
 
 def as_json(flags: Mapping[str, Any]) -> dict[str, Any]:
-    plain: dict[str, Any] = _plain(flags)
+    plain: dict[str, Any] = _plain(redact(flags))
     return plain
 
 
-def without_secrets(args: Any) -> Any:
-    clean = copy.copy(args)
-    vars(clean).update(dict.fromkeys(filter(SECRET.search, vars(args))))
-    return clean
-
-
-def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Describe each flag that differs, by its name. A checkpoint of an earlier release may hold credentials."""
+    saved = redact(saved)
     names = [name for name in now if name in saved and name not in _NOISE]
-    return [f"--{name}: {saved[name]!r} -> {now[name]!r}" for name in names if saved[name] != now[name]]
+    return {name: f"--{name}: {saved[name]!r} -> {now[name]!r}" for name in names if saved[name] != now[name]}

@@ -137,6 +137,14 @@ def set_queued(trainer: Any, batches: list[Any]) -> None:
     trainer._pp_data_buffer = batches
 
 
+def forget_interruption(trainer: Any) -> None:
+    """A train() that Ctrl-C broke off leaves timers running, which the host refuses to start, and requests pending."""
+    for timer in (trainer.runtime_timer.timer, *getattr(trainer.timers, "timers", {}).values()):
+        if timer.started_:
+            timer.reset()
+    trainer.control.should_save = trainer.control.should_evaluate = trainer.control.should_log = False
+
+
 def before_loop(trainer: Any) -> None:
     """Not every host counts the samples."""
     vars(trainer.state).setdefault("consumed_samples", 0)

@@ -10,7 +10,7 @@ from paddle_resume.data.inherited import Inherited, InheritedSampler
 from paddle_resume.data.samplers import DefaultSampler, has_length, in_order
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import ShardingIO
+from paddle_resume.redaction import redact
 from paddle_resume.sharding_io.disks import claimed
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
 from paddle_resume.state.wrappers import model_chain
@@ -27,11 +27,14 @@ from paddle_resume.trainer import (
     schedule,
     script_skip,
     stock_order,
+    subclasses,
     watch,
 )
 from paddle_resume.trainer.mirroring import Mirroring
+from paddle_resume.trainer.reuse import Reuse
 from paddle_resume.trainer.signals import Signals
 from paddle_resume.trainer.steering import Steering
+from paddle_resume.trainer.trainer_io import TrainerIO
 
 _FOLLOW_THE_FLAG: Any = object()
 
@@ -54,10 +57,20 @@ class _Hooks(_AnyTrainer):
 
     def __init__(self, model: Any = None, criterion: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
         host.greet(self, model, args)
+        self._reuse = Reuse()
         with host.without_saver_pool(self):
             super().__init__(model, criterion, args, *more, **kwargs)
         if self.args.distributed_dataloader:
             relay.mend_loader(host.of(self).package)
+
+    def extra_models(self) -> dict[str, Any]:
+        """Return by name the models that training changes beside `self.model`. Checkpoints hold them too."""
+        return subclasses.extra_models(self)
+
+    def print_config(self, args: Any = None, key: str = "") -> None:
+        """Log the arguments without their credentials. The host does this whenever a Trainer is made."""
+        args, key = (self.args, "Training") if args is None else (args, key)
+        super().print_config(redact(args), key)
 
     def _get_train_sampler(self) -> Any:
         if self.train_dataset is None or not has_length(self.train_dataset):
@@ -94,6 +107,7 @@ class ResumeMixin:
     """Gives a host's Trainer exact, elastic and atomic checkpoints: `class Mine(ResumeMixin, SFTTrainer)`."""
 
     args: Any
+    _reuse: Reuse
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -118,6 +132,7 @@ class ResumeMixin:
         """
         if resume_from_checkpoint is _FOLLOW_THE_FLAG:
             resume_from_checkpoint = self.args.resume_from_checkpoint
+        host.forget_interruption(self)
         self._mirroring = Mirroring(self.args)
         flags.refuse_unsupported(self)
         arguments.check_global_batch(self.args)
@@ -132,8 +147,17 @@ class ResumeMixin:
             claim if flags.saves(self.args) else contextlib.nullcontext(),
         ):
             located = choice.choose(self.args, self._mirroring.fetch(resume_from_checkpoint))
+            choice.warn_if_flag_is_ignored(self.args, resume_from_checkpoint, located)
             self._stock_order = stock_order.inherited(self.args, located)
-            with host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)):
+            with (
+                host.wrapped(self, "create_optimizer_and_scheduler", functools.partial(self._reuse.create, self)),
+                host.wrapped(self, "_inner_training_loop", functools.partial(_steer, self, located)),
+            ):
+                try:
+                    return super().train(None, *args, **kwargs)  # type: ignore[misc]
+                except stock_order.OtherOrder as other:
+                    # The length of an epoch depends on the order, so the host has to set the run up again.
+                    self._stock_order = other.order
                 return super().train(None, *args, **kwargs)  # type: ignore[misc]
 
 
@@ -145,7 +169,7 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
             "An epoch has no batch: the dataset is empty, or smaller than the global batch while "
             "--dataloader_drop_last is set. Use more data or a smaller batch."
         )
-    io = ShardingIO(
+    io = TrainerIO(
         # The host wraps a pipelined adapter's base model, and not the adapter.
         loop.model if model_chain(loop.model)[-1] is trainer.model else trainer.model,
         trainer.optimizer,
@@ -153,6 +177,7 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
         scaler=trainer.scaler if trainer.do_grad_scaling else None,
         timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
         save_on_each_node=trainer.args.save_on_each_node,
+        extra_models=trainer.extra_models(),
     )
     host.before_loop(trainer)
     schedule.reset(trainer.lr_scheduler)
@@ -169,5 +194,5 @@ def _warn_bypassed(trainer: Any) -> None:
         logger.warning(
             f"{type(trainer).__name__} overrides {listed(bypassed, most=len(bypassed))}, which paddle_resume's "
             "checkpoints do not go through. To add files, override _save_checkpoint; to save and restore state, "
-            "give a callback state_dict and load_state_dict."
+            "give the Trainer or a callback state_dict and load_state_dict."
         )

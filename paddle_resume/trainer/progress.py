@@ -8,6 +8,8 @@ import paddle
 from paddle_resume.data.cursor import Batching, Cursor
 from paddle_resume.state import rng
 
+_READERS = "trainer/readers"
+
 
 @dataclass(frozen=True)
 class Mark:
@@ -91,7 +93,7 @@ class Progress:
         return self.epoch_over and self.mark is None
 
     def to_extra(self) -> dict[str, Any]:
-        """Cursors are values of their own: ranks share them, so they are written once."""
+        """Cursors are values of their own: ranks share them, so they are written once. Their readers differ."""
         loop = dict(vars(self))
         cursors = [vars(loop.pop("cursor"))]
         loop["batching"] = vars(self.batching)
@@ -104,14 +106,17 @@ class Progress:
         if self.queue:
             loop["queue"] = self.queue.batches
             cursors.append(vars(self.queue.cursor))
-        return {"trainer/loop": loop, "trainer/cursors": cursors}
+        shared = [{name: value for name, value in cursor.items() if name != "readers"} for cursor in cursors]
+        return {"trainer/loop": loop, "trainer/cursors": shared, _READERS: [cursor["readers"] for cursor in cursors]}
 
     @classmethod
     def from_extra(cls, extra: dict[str, Any]) -> "Progress | None":
         if "trainer/loop" not in extra:
             return None
         loop = dict(extra["trainer/loop"])
-        cursors = [Cursor(**fields) for fields in extra["trainer/cursors"]]
+        shared = extra["trainer/cursors"]
+        readers = extra.get(_READERS, [{}] * len(shared))
+        cursors = [Cursor(**fields, readers=own) for fields, own in zip(shared, readers, strict=True)]
         loop["batching"] = Batching(**loop["batching"])
         loop["stretch"] = loop.get("stretch") and Stretch(**loop["stretch"])
         loop["owed"] = loop.get("owed") and Owed(**loop["owed"])

@@ -17,7 +17,7 @@ from paddle_resume.data.loader import ResumableLoader, Sizes, look_into
 from paddle_resume.data.samplers import iterates_like
 from paddle_resume.errors import CheckpointError
 from paddle_resume.state import ranks
-from paddle_resume.trainer import host
+from paddle_resume.trainer import arguments, host
 
 T = TypeVar("T")
 
@@ -45,14 +45,15 @@ def mend_loader(package: str) -> None:
 
 def resumable(loop: host.Loop) -> tuple[host.Loop, ResumableLoader]:
     """The loader for `loop`, and `loop` with the same counts on all ranks."""
-    loader, flags, seed = loop.train_dataloader, host.batching(loop.args), loop.args.seed
+    loader = loop.train_dataloader
+    flags = host.batching(loop.args), loop.args.seed, arguments.data_resume(loop.args)
     stock = lineage.ancestor(type(loader), "DistDataLoader")
     if not (stock and iterates_like(loader, stock) and type(loader).__next__ is stock.__next__):
-        return loop, ResumableLoader(loader, *look_into(loader, flags, seed))
+        return loop, ResumableLoader(loader, *look_into(loader, *flags))
     relay = _Relay(loader, import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place)
 
     def look() -> Sizes:
-        relay.source, sizes = look_into(loader._dataloader, flags, seed)
+        relay.source, sizes = look_into(loader._dataloader, *flags)
         return sizes
 
     counts = relay.shared(lambda: {name: getattr(loop, name) for name in _COUNTS})
@@ -122,9 +123,11 @@ class _Relay(Source):
         if self._reads:
             self.source.check(cursor)
 
-    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> None:
-        if self._reads:
-            self.source.catch_up(cursor, epoch_over=epoch_over)
+    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> bool:
+        return not self._reads or self.source.catch_up(cursor, epoch_over=epoch_over)
+
+    def completed(self, cursor: Cursor) -> Cursor:
+        return self.source.completed(cursor) if self._reads else cursor
 
     def end_epoch(self) -> None:
         if self._reads:

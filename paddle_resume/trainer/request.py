@@ -16,15 +16,19 @@ class ResumeRequest(NamedTuple):
         return "a fresh start" if self.path is None else f'"auto" in {self.path}' if self.missing_ok else str(self.path)
 
 
+def word(value: str) -> str:
+    """Return a flag's value without what an editor or a shell may have added, in lower case."""
+    return value.replace("\ufeff", "").strip().lower()
+
+
 def parse(value: object, output_dir: str | os.PathLike[str]) -> ResumeRequest:
     if value is None or isinstance(value, bool):
         value = str(value)
     if isinstance(value, str):
-        word = value.replace("\ufeff", "").strip().lower()
-        if word in ("", "false", "none"):
+        if word(value) in ("", "false", "none"):
             return ResumeRequest(None)
-        if word in ("auto", "true"):
-            return ResumeRequest(Path(output_dir).expanduser(), missing_ok=word == "auto")
+        if word(value) in ("auto", "true"):
+            return ResumeRequest(Path(output_dir).expanduser(), missing_ok=word(value) == "auto")
     if not isinstance(value, str | os.PathLike):
         raise CheckpointError(
             f"resume_from_checkpoint is {value!r}. Pass a checkpoint's or a run's folder, \"auto\", true or false."

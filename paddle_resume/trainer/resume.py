@@ -9,8 +9,9 @@ import msgspec
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import Restored, ShardingIO
+from paddle_resume.sharding_io import Restored
 from paddle_resume.state import ranks, rng
+from paddle_resume.state.rates import RateChange
 from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
 from paddle_resume.store.locate import Located
 from paddle_resume.trainer import (
@@ -21,19 +22,27 @@ from paddle_resume.trainer import (
     host,
     schedule,
     script_skip,
+    stock_order,
     stock_progress,
     translate,
 )
 from paddle_resume.trainer.progress import Progress
+from paddle_resume.trainer.trainer_io import TrainerIO
 
 
 @dataclass(frozen=True)
 class Resumed:
     progress: Progress  # translated to this run's ranks and batch size
-    extra: dict[str, Any]  # as saved, with the callbacks' state
+    saved: Progress
+    restored: Restored
     generators: rng.States
     max_steps: int
     epochs: int  # of the whole run
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """The saved values, with the callbacks' state."""
+        return self.restored.extra
 
 
 class _Best(msgspec.Struct):
@@ -52,7 +61,7 @@ class _Metadata(msgspec.Struct):
     script_skip: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
 
 
-def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
+def load(trainer: Any, io: TrainerIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
     """Restore what need not wait for the loop. None if training starts at step 0."""
     args, strict = trainer.args, arguments.is_strict(trainer.args)
     if located.paths:
@@ -64,6 +73,7 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
     restored = io.load(located, strict=strict, check=functools.partial(_check, args, loader))
     if restored is None:
         return None
+    stock_order.confirm(args, trainer._stock_order, restored)
     generators = rng.capture()
     host.after_load(trainer)
     if restored.stock:
@@ -90,9 +100,25 @@ def load(trainer: Any, io: ShardingIO, located: Located, loader: ResumableLoader
     stretch = schedule.carry_on(trainer, loop, saved, offset, restored.metadata["arguments"])
 
     if ranks.rank() == 0:
-        _report(trainer, restored, io, saved, max_steps, loader.batching.global_batch)
         callbacks.warn_unmatched(trainer, restored.extra)
-    return Resumed(replace(progress, stretch=stretch), restored.extra, generators, max_steps, epochs)
+    return Resumed(replace(progress, stretch=stretch), saved, restored, generators, max_steps, epochs)
+
+
+def settle_rate(trainer: Any, io: TrainerIO, resumed: Resumed) -> RateChange:
+    """Work out the rate of the next step, once the callbacks are restored. Call on all ranks."""
+    changed = flags.changed(resumed.restored.metadata["arguments"], flags.recorded(trainer.args))
+    is_new = any(map(schedule.FLAGS.fullmatch, changed)) or not changed.keys().isdisjoint(
+        ("max_steps", "num_train_epochs")
+    )
+    with ranks.together():
+        return io.rates.settle(has_new_flags=is_new or resumed.progress.stretch is not None)
+
+
+def reload(trainer: Any, io: TrainerIO, resumed: Resumed) -> None:
+    """Undo what a callback did to the tensors since the load. Call on all ranks."""
+    io.load(resumed.restored.path, strict=arguments.is_strict(trainer.args))
+    host.after_load(trainer)
+    settle_rate(trainer, io, resumed)
 
 
 def _progress(restored: Restored) -> Progress:
@@ -131,12 +157,19 @@ def _new_total(trainer: Any, saved: Progress, max_steps: int, batch: int) -> lis
     return [f"samples in all: {before:,} -> {now:,}, since --max_steps fixes the steps"]
 
 
-def _report(trainer: Any, restored: Restored, io: ShardingIO, saved: Progress, max_steps: int, batch: int) -> None:
+def report(trainer: Any, io: TrainerIO, resumed: Resumed, batch: int, rate: RateChange) -> None:
+    restored, saved, max_steps = resumed.restored, resumed.saved, resumed.max_steps
     cursor = saved.resume_cursor
     place = f"{cursor.samples:,} of them in epoch {cursor.epoch + 1}"
     if trainer.args.ignore_data_skip:
         place += "; with --ignore_data_skip, an epoch starts over"
-    changed = flags.changes(restored.metadata["arguments"], flags.recorded(trainer.args))
+    flagged = flags.changed(restored.metadata["arguments"], flags.recorded(trainer.args))
+    changed = {name: line for name, line in flagged.items() if name not in trainer._reuse.stale}
+    if not rate.is_new and rate.now == rate.saved and "learning_rate" in changed:
+        logger.warning(
+            f"{changed.pop('learning_rate')} has no effect, since the script does not pass it on to its own "
+            f"optimizer or {type(trainer.lr_scheduler).__name__}. The rate stays {rate.now:.3e}."
+        )
     lines = [
         f"Resuming from {restored.path}" + (", which the stock Trainer wrote" if restored.stock else ""),
         f"step: {restored.step:,} of {max_steps:,}",
@@ -145,6 +178,9 @@ def _report(trainer: Any, restored: Restored, io: ShardingIO, saved: Progress, m
         f"global batch: {saved.batching.global_batch} -> {batch}",
         *_new_total(trainer, saved, max_steps, batch),
         "changed flags, whose new values apply:" if changed else "changed flags: none",
-        *(f"  {line}" for line in changed),
+        *(f"  {line}" for line in changed.values()),
     ]
     logger.info("\n  ".join(lines))
+    if rate.now is not None:
+        before = "not saved" if rate.saved is None else f"{rate.saved:.6g}"
+        logger.info(f"The learning rate of the next step: {before} -> {rate.now:.6g}")

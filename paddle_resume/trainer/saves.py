@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume import lineage
+from paddle_resume.redaction import redact
 from paddle_resume.sharding_io import ShardingIO
-from paddle_resume.state import ranks
+from paddle_resume.state import ranks, rng
 from paddle_resume.store import names
 from paddle_resume.trainer import best, callbacks, choice, flags, host, keeping, kept_iterator, stock_order
 from paddle_resume.trainer.commits import announce
@@ -19,9 +20,11 @@ from paddle_resume.trainer.progress import Progress
 
 
 class Saves:
-    def __init__(self, trainer: Any, io: ShardingIO) -> None:
+    def __init__(self, trainer: Any, io: ShardingIO, more_state: Callable[[], dict[str, Any]]) -> None:
         self._trainer = trainer
         self._io = io
+        self._more_state = more_state
+        self._generators: Callable[[], rng.States] = dict  # as the last save took them
         # Of a save whose commit the callbacks have not heard of: the Trainer's state, and the wait for the one before.
         self._unannounced: tuple[Any, float] | None = None
         self._waiting: list[Any] = []  # reporters whose on_save needs the committed folder
@@ -34,7 +37,9 @@ class Saves:
         best.track(args, state, metrics, Path(args.output_dir, names.checkpoint_name(state.global_step)))
         reached = progress()
         with ranks.together():
-            extra = reached.to_extra() | callbacks.capture(trainer) | kept_iterator.capture(trainer)
+            extra = (
+                reached.to_extra() | callbacks.capture(trainer) | kept_iterator.capture(trainer) | self._more_state()
+            )
         cursor = reached.resume_cursor
         path = self._io.save(
             args.output_dir,
@@ -51,10 +56,10 @@ class Saves:
             weights_only=bool(args.ignore_save_lr_and_optim),
             background=in_loop and flags.wants_background(args),
             defer_optimizer_copy=True,
-            write_files=functools.partial(host.write_side_files, trainer, flags.without_secrets(args)),
+            write_files=functools.partial(host.write_side_files, trainer, redact(args)),
             **keeping.options(args, state, metrics),
         )
-        self._unannounced = copy.deepcopy(state), waited
+        self._unannounced, self._generators = (copy.deepcopy(state), waited), rng.snapshot()
         # The stock Trainer has made the folder by now, and scripts write to it without asking.
         if self._io.saving and any(ranks.gather(self._script_may_write())):
             path.mkdir(exist_ok=True)
@@ -63,11 +68,18 @@ class Saves:
             self.after_step()
 
     def _script_may_write(self) -> bool:
-        hooks = (each.on_save for each in self._trainer.callback_handler.callbacks)
-        own_hook = any(not lineage.package_of(hook) for hook in hooks)
+        own_hook = bool(callbacks.with_hook(self._trainer, "on_save"))
         return own_hook or any(host.overrides(self._trainer, name) for name in host.SAVE_CALLERS)
 
     def on_save(self, call_event: Callable[[], Any]) -> Any:
+        """Fire on_save. What is drawn after a save must not shift training's random numbers, as a resume skips it."""
+        control = self._fire_on_save(call_event)
+        if self._script_may_write():
+            rng.restore(self._generators())
+        self._generators = dict
+        return control
+
+    def _fire_on_save(self, call_event: Callable[[], Any]) -> Any:
         """Fire on_save now, but for reporters that would read a folder that is not there yet."""
         handler = self._trainer.callback_handler
         everyone = handler.callbacks

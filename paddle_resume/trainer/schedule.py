@@ -5,6 +5,7 @@ The run keeps the schedule that it began with. The steps that are left are sprea
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from paddle_resume.trainer import host
 from paddle_resume.trainer.flags import recorded
 from paddle_resume.trainer.progress import Progress, Stretch
 
+# The flags from which the hosts and their scripts make a scheduler.
+FLAGS = re.compile(r"(.*_)?(learning_rate|lr|warmup)(_.*)?|decay_steps|num_cycles|power")
 _Rates = Callable[[float], float]
 _SHAPING = ("learning_rate", "num_train_epochs", "max_steps", "lr_scheduler_type", "warmup_steps", "warmup_ratio")
 
@@ -40,7 +43,6 @@ def carry_on(trainer: Any, loop: host.Loop, saved: Progress, offset: int, flags:
         return None
     epochs, max_steps = args.num_train_epochs, loop.max_steps + offset
     scheduler.get_lr = _Stretched(lambda: rates(stretch.position_at(scheduler.last_epoch, epochs, max_steps)))
-    scheduler.last_lr = scheduler.get_lr()
     return stretch
 
 

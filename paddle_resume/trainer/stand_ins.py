@@ -20,5 +20,5 @@ class Trainer(ResumeMixin, _StockTrainer):
 class TrainingArguments(ResumeArguments, _StockArguments):
     """The host's TrainingArguments with the flags of `ResumeArguments`."""
 
-    # The stock text form hides tokens, and a generated one would not.
-    __repr__ = _StockArguments.__repr__
+    # A generated text form would show credentials.
+    __repr__ = ResumeArguments.__str__

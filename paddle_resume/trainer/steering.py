@@ -8,17 +8,19 @@ from typing import Any
 
 import paddle
 
+from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.errors import SaveError
+from paddle_resume.errors import SaveError, listed
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import ShardingIO
 from paddle_resume.state import ranks, rng
-from paddle_resume.trainer import arguments, best, callbacks, flags, host, kept_iterator
+from paddle_resume.trainer import arguments, best, callbacks, caveats, flags, host, kept_iterator, resume
+from paddle_resume.trainer.epoch_counters import EpochCounters
 from paddle_resume.trainer.interruptions import Interruptions
 from paddle_resume.trainer.progress import Mark, Progress
 from paddle_resume.trainer.resume import Resumed
 from paddle_resume.trainer.saves import Saves
 from paddle_resume.trainer.tracker import Tracker
+from paddle_resume.trainer.trainer_io import TrainerIO
 from paddle_resume.trainer.watch import Watch
 
 
@@ -26,14 +28,16 @@ class Steering:
     """One call of the host's loop. It stands in for the loader, and sees every event before the callbacks."""
 
     def __init__(
-        self, trainer: Any, loop: host.Loop, io: ShardingIO, loader: ResumableLoader, resumed: Resumed | None
+        self, trainer: Any, loop: host.Loop, io: TrainerIO, loader: ResumableLoader, resumed: Resumed | None
     ) -> None:
         self._trainer = trainer
         self._loop = loop
         self._io = io
         self._loader = loader
         self._resumed = resumed
-        self._saves = Saves(trainer, io)
+        self._counters = EpochCounters(trainer)
+        self._caveats = caveats.Caveats(trainer, io)
+        self._saves = Saves(trainer, io, lambda: self._counters.capture() | self._caveats.capture())
         self._tracker = Tracker(trainer, loop, loader, resumed.progress if resumed else None)
         watch = Watch(trainer.args, trainer._signals, trainer._clock) if flags.watches(trainer.args) else None
         self._interruptions = watch and Interruptions(trainer, watch, io, self._saves, self._tracker)
@@ -104,11 +108,14 @@ class Steering:
             self._muted.remove(event)
             return control
         fire = functools.partial(call, event, args, state, control, **more)
+        watching: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         match event:
             case "on_train_begin":
                 state.num_train_epochs = self._epochs
                 self._tracker.show_saved_place()
                 self._trainer.callback_handler.train_dataloader = self._loader.original
+                if self._resumed:
+                    watching = self._caveats.watching_weights(event)
             case "on_epoch_begin":
                 self._tracker.epoch_at_begin = state.epoch
                 self._loader.begin_epoch(self._next_epoch)
@@ -126,11 +133,14 @@ class Steering:
                 self._tracker.epoch_ended = self._closing = True
                 if self._after_redo:
                     return control
+                if self._tracker.is_inside_step and not flags.is_never(args.save_strategy):
+                    watching = self._caveats.watching_weights(event)
             case "on_prediction_step":
                 kept_iterator.count_batch(self._trainer)
             case "on_save":
-                return self._saves.on_save(fire)
-        return fire()
+                watching, fire = self._caveats.watching_on_save(), functools.partial(self._saves.on_save, fire)
+        with watching, self._counters.around(event) if event in callbacks.EPOCH_EVENTS else contextlib.nullcontext():
+            return fire()
 
     def _log_save_evaluate(
         self, original: Callable[..., None], loss: paddle.Tensor, model: Any, epoch: int, *args: Any, **kwargs: Any
@@ -164,6 +174,7 @@ class Steering:
     def _start(self, loss: paddle.Tensor) -> int:
         """Returns the number of epochs that the host is to run."""
         self._tracker.start(loss)
+        self._caveats.start()
         epochs = max(self._resume(self._resumed) if self._resumed else self._epochs, 0)
         self._running = True
         if not epochs:
@@ -187,6 +198,10 @@ class Steering:
         self._tracker.restore_sums(saved)
         self._tracker.restore_queue(saved)
         self._restore_callbacks(resumed)
+        rate = resume.settle_rate(trainer, self._io, resumed)
+        if ranks.rank() == 0:
+            resume.report(trainer, self._io, resumed, self._loader.batching.global_batch, rate)
+        self._caveats.warn_at_resume(resumed.extra)
         finished = trainer.state.global_step >= resumed.max_steps or callbacks.patience_is_spent(trainer)
         cursor = self._loader.cursor = saved.cursor if finished else saved.resume_cursor
         self._next_epoch = cursor.epoch
@@ -195,9 +210,12 @@ class Steering:
 
         if not finished:
             with ranks.together():
-                self._loader.catch_up(epoch_over=saved.resumes_in_next_epoch)
+                repeats = self._loader.catch_up(epoch_over=saved.resumes_in_next_epoch)
+            # A callback may have set the data up for that epoch, and its events are not repeated.
+            if not (repeats or callbacks.with_hook(trainer, *callbacks.EPOCH_EVENTS)):
+                warn_unrepeatable("data")
         if inside or unclosed:
-            self._repeat_epoch_begin(saved)
+            self._repeat_epoch_begin(resumed)
             with ranks.together():
                 inside = inside and self._loader.reopen()
             self._restore_callbacks(resumed)
@@ -236,14 +254,24 @@ class Steering:
 
     def _restore_callbacks(self, resumed: Resumed) -> None:
         callbacks.restore(self._trainer, resumed.extra)
+        self._counters.restore(resumed.extra)
         self._tracker.restore_frozen(resumed.progress)
 
-    def _repeat_epoch_begin(self, saved: Progress) -> None:
-        """Callbacks set up the epoch here. They see the state.epoch that they saw the first time."""
-        trainer = self._trainer
-        reached, trainer.state.epoch = trainer.state.epoch, saved.epoch_at_begin
+    def _repeat_epoch_begin(self, resumed: Resumed) -> None:
+        """Callbacks set up the epoch here. They see the state.epoch that they saw the first time.
+
+        The checkpoint holds what they did to the tensors and the rates then, so that is undone.
+        """
+        trainer, io = self._trainer, self._io
+        is_taken = bool(callbacks.with_hook(trainer, "on_epoch_begin"))
+        before, put_rates_back = is_taken and io.digest(weights_only=False), io.rates.undo_point()
+        self._counters.restore(resumed.extra, at_begin=True)
+        reached, trainer.state.epoch = trainer.state.epoch, resumed.progress.epoch_at_begin
         self._fire("on_epoch_begin")
         trainer.state.epoch = reached
+        put_rates_back()
+        if any(ranks.gather(is_taken and io.digest(weights_only=False) != before)):
+            resume.reload(trainer, io, resumed)
 
     def _ask_for_owed(self) -> bool:
         """Whether the save that was resumed broke off an evaluation."""
@@ -272,6 +300,11 @@ class Steering:
 
     def _go_back_to_mark(self, resumed: Resumed, mark: Mark) -> None:
         """The host carries the gradients of left-over batches into the next epoch: compute them again."""
+        if ahead := self._tracker.ahead_of(mark):
+            caveats.warn(
+                f"the batches of an unfinished step are done again, but {listed(ahead)} cannot be put back to before "
+                "them. Save at the end of a step"
+            )
         return_to_save = self._tracker.go_to_mark(resumed.progress, mark)
 
         def after_redo() -> None:

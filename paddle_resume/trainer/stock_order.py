@@ -10,6 +10,7 @@ import numpy as np
 from paddle_resume.data.inherited import Inherited
 from paddle_resume.data.orders import DrawnOrder
 from paddle_resume.errors import CheckpointError
+from paddle_resume.sharding_io import Restored
 from paddle_resume.state import ranks
 from paddle_resume.stock import description, values
 from paddle_resume.stock.description import Description
@@ -24,8 +25,24 @@ class _Metadata(msgspec.Struct):
     stock_order: Inherited | None = None
 
 
+class OtherOrder(CheckpointError):
+    """The load fell back to a checkpoint with another order than the one that the host has counted its steps in."""
+
+    def __init__(self, order: Inherited | None) -> None:
+        super().__init__("Two loads in a row fell back to different checkpoints. Pass the one to resume from.")
+        self.order = order
+
+
+def confirm(args: Any, expected: Inherited | None, restored: Restored) -> None:
+    """Raise `OtherOrder` unless the checkpoint that was loaded has the expected order."""
+    with contextlib.suppress(msgspec.ValidationError):
+        saved = msgspec.convert(restored.metadata, _Metadata).stock_order
+        if (order := of_stock(args, restored.stock) if restored.stock else saved) != expected:
+            raise OtherOrder(order)
+
+
 def inherited(args: Any, located: Located) -> Inherited | None:
-    """Collective. That of the first checkpoint that can be read."""
+    """Return the stock data order of the newest readable checkpoint. Call on all ranks."""
     if args.ignore_load_lr_and_optim or not located.paths:
         return None
     found = ranks.gathered(lambda: _first(args, located) if choice.looks_at_disk(args) else None)

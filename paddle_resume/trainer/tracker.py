@@ -12,7 +12,7 @@ from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.state import ranks, rng
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.tensors import SMALL
-from paddle_resume.trainer import host
+from paddle_resume.trainer import callbacks, host
 from paddle_resume.trainer.progress import Mark, Owed, Progress, Queue
 
 # The host sets these anew for each run and rank.
@@ -46,7 +46,7 @@ class Tracker:
         self.owed: Owed | None = None
 
     @property
-    def _inside_step(self) -> bool:
+    def is_inside_step(self) -> bool:
         return bool(self._handed_out_at == self._trainer.state.global_step)
 
     def start(self, loss: paddle.Tensor) -> None:
@@ -77,9 +77,9 @@ class Tracker:
     def before_batch(self) -> None:
         if not host.queued(self._trainer):
             self._queued_from = self._loader.cursor
-        if self._inside_step:
+        if self.is_inside_step:
             return
-        cursor, accumulation = self._loader.cursor, self._trainer.args.gradient_accumulation_steps
+        cursor, accumulation = self._loader.place(), self._trainer.args.gradient_accumulation_steps
         left = (self._loop.len_dataloader or 0) - cursor.batches
         may_be_left_over = accumulation > 1 and (self._loop.len_dataloader is None or 0 < left < accumulation)
         self._mark = Mark(cursor, {}, self._running_values(large_too=may_be_left_over), self.loss.clone())
@@ -104,8 +104,8 @@ class Tracker:
 
     def progress(self) -> Progress:
         """Collective."""
-        trainer, cursor = self._trainer, self._loader.cursor
-        mark = self._mark if self._inside_step else None
+        trainer, cursor = self._trainer, self._loader.place()
+        mark = self._mark if self.is_inside_step else None
         counts = {name: int(getattr(trainer, name)) for name in host.TOKEN_COUNTS if hasattr(trainer, name)}
         own_losses = float(self.loss), float(mark.loss) if mark else 0.0
         everyone = ranks.gather((*own_losses, (trainer.args.dataset_rank, counts), self._frozen_by_callbacks()))
@@ -142,6 +142,13 @@ class Tracker:
             if name in saved.tokens and hasattr(self._trainer, name):
                 setattr(self._trainer, name, paddle.to_tensor(saved.tokens[name][0]))
         paddle.assign(saved.loss, self.loss)
+
+    def ahead_of(self, mark: Mark) -> list[str]:
+        """Name the state that forward passes may change, and that `go_to_mark` cannot put back."""
+        trainer = self._trainer
+        buffers = self._model.running_values() if mark.generators else {}
+        own = [f"the state of {type(trainer).__name__}"] if callbacks.has_state(trainer) else []
+        return [*(name for name in buffers if name not in mark.running_values), *trainer.extra_models(), *own]
 
     def go_to_mark(self, saved: Progress, mark: Mark) -> Callable[[], None]:
         """Undo what the batches of an unfinished step did. Returns a function that goes back to the save."""

@@ -197,7 +197,8 @@ def assert_exact(resumed, unbroken, step):
     assert_same_tensors(resumed.moments, unbroken.moments)
 
 
-def assert_exact_from_every_checkpoint(tmp_path, every=1, **options):
+def assert_exact_from_every_checkpoint(tmp_path, every=1, *, silently=False, **options):
+    """With `silently`, a resume must also give no warning that the unbroken run did not."""
     unbroken = run(tmp_path / "unbroken", **options)
     saved = checkpoints(tmp_path / "unbroken")
     assert len(saved) >= 2
@@ -206,4 +207,9 @@ def assert_exact_from_every_checkpoint(tmp_path, every=1, **options):
     for checkpoint in saved[::every]:
         resumed = run(tmp_path / f"from-{checkpoint.name}", checkpoint, **options | quiet)
         assert_exact(resumed, unbroken, int(checkpoint.name.partition("-")[2]))
+        assert not silently or set(resumed.warnings) <= set(unbroken.warnings), checkpoint
     return unbroken
+
+
+def warned(result, *words):
+    return any(all(word in warning for word in words) for warning in result.warnings)

@@ -10,8 +10,9 @@ import pytest
 from paddlenlp import trainer as stock
 
 from paddle_resume import CheckpointError, ResumeArguments, Trainer, TrainingArguments
-from paddle_resume.data.cursor import Batching
-from paddle_resume.data.lane import Stream
+from paddle_resume.data import lane
+from paddle_resume.data.cursor import Batching, DataResume
+from paddle_resume.data.seeking import Stream, seek
 from paddle_resume.data.stateful import Stateful
 from tests.kit import data, models
 from tests.kit.runs import assert_exact, build, run
@@ -74,7 +75,8 @@ def test_the_end_of_a_stream_makes_a_step_if_it_would_have_in_the_saved_parts(tm
 def test_after_a_change_to_a_wider_batch_a_stream_is_padded_alike_on_every_resume(kind):
     def read(position, batching):
         dataset = Stateful(kind(19)) if kind is data.Stateful else kind(19)
-        for samples, _, changed in Stream(dataset, batching, batching.world_size > 1, False).lane(position, 0):
+        stream = Stream(dataset, batching, batching.world_size > 1, False, DataResume.AUTO)
+        for samples, _, changed in lane.batches(stream, seek(stream, position, 0), position, 0):
             position = position | changed
             yield [sample["index"] for sample in samples], position
 

@@ -1,4 +1,4 @@
-"""The place in the data is counted in samples, and found again without reading what was consumed."""
+"""The place in the data is counted in samples, and found again without a replay."""
 
 import os
 from collections import Counter
@@ -106,14 +106,16 @@ def test_the_default_order_trains_on_every_sample_in_whole_global_batches(tmp_pa
     [{}, {"sampler": "paddle"}, {"sampler": "pretraining"}, {"sampler": "unknown"}, {"data": data.Stateful}],
     ids=str,
 )
-def test_a_resume_at_step_500_reads_no_consumed_sample(tmp_path, options):
+def test_a_resume_at_step_500_reads_only_the_consumed_samples_that_it_checks(tmp_path, options):
+    checked = 32 if "data" in options else 4
     dataset = partial(options.get("data", data.Points), 2100)
     options = options | {"data": dataset, "model": models.Smooth, "max_steps": 503, "save_steps": 500}
     unbroken = run(tmp_path, logging_steps=100, **options)
-    resumed = run(tmp_path, "auto", logging_steps=100, **options)
-    assert_exact(resumed, unbroken, 500)
-    assert sorted(resumed.trainer.train_dataset.reads) == sorted(unbroken.seen[2000:])
-    assert len(resumed.seen) == 12
+    for way, again in [("auto", checked), ("state", 0)]:
+        resumed = run(tmp_path, tmp_path / "checkpoint-500", logging_steps=100, data_resume=way, **options)
+        assert_exact(resumed, unbroken, 500)
+        assert resumed.trainer.train_dataset.reads == unbroken.seen[2000 - again :]
+        assert len(resumed.seen) == 12
 
 
 NOISY = {"data": partial(data.Points, noisy=True), "collate": data.noisy_collate}

@@ -64,6 +64,28 @@ def test_the_flag_decides_unless_the_script_does(out, log):
     assert sum("--resume_from_checkpoint auto is ignored" in line for line in log) == 1
 
 
+@pytest.mark.parametrize(
+    ("typed", "given", "is_ignored"),
+    [
+        ("checkpoint-5", "auto", True),
+        ("checkpoint-5", "checkpoint-10", True),
+        ("checkpoint-5", None, True),
+        ("False", "auto", True),
+        ("checkpoint-10/", "auto", False),
+        ("AUTO", "checkpoint-10", False),
+    ],
+)
+def test_a_value_that_was_typed_is_never_ignored_without_a_word(out, typed, given, is_ignored):
+    typed, given = (f"{out}/{value}" if "checkpoint" in str(value) else value for value in (typed, given))
+    result = run(out, given, resume_from_checkpoint=typed, **OPTIONS)
+    assert any(f"--resume_from_checkpoint {typed} is ignored" in warning for warning in result.warnings) == is_ignored
+
+
+def test_nor_is_a_path_when_auto_finds_nothing(out, tmp_path):
+    result = run(tmp_path / "new", "auto", resume_from_checkpoint=str(out), max_steps=1)
+    assert any("is ignored" in warning and "starts fresh" in warning for warning in result.warnings)
+
+
 def test_only_auto_accepts_an_empty_folder(tmp_path):
     with pytest.raises(CheckpointNotFoundError, match=r'holds no checkpoint.*"auto"'):
         run(tmp_path, True)

@@ -263,6 +263,22 @@ def test_no_pickle_of_a_checkpoint_runs_code(out, tmp_path, name):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("newest", ["ours", "stock"])
+def test_the_data_order_is_that_of_the_checkpoint_that_the_load_falls_back_to(tmp_path, newest):
+    # The stock order makes 2 steps of an epoch, and ours 3.
+    options = SMOOTH | {"data": partial(data.Points, 20), "gradient_accumulation_steps": 2, "num_train_epochs": 4}
+    unbroken = {"stock": run_stock(tmp_path / "stock", **options), "ours": run(tmp_path / "ours", **options)}
+    older, out = "stock" if newest == "ours" else "ours", tmp_path / "out"
+    shutil.copytree(tmp_path / older / "checkpoint-3", out / "checkpoint-3")
+    # Only a read of the tensors finds the damage. The newer checkpoint is ours, in either order.
+    run(out, tmp_path / newest / "checkpoint-4", **options | {"save_steps": 7 if newest == "ours" else 5})
+    (file,) = checkpoints(out)[-1].glob("model-*")
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    resumed = run(out, "auto", **options)
+    assert_goes_on(resumed, unbroken[older], 3)
+    assert_same_tensors(resumed.weights, unbroken[older].weights)
+
+
 def test_a_stock_checkpoint_without_optimizer_state_is_named_as_such(tmp_path):
     run_stock(tmp_path, **OPTIONS, max_steps=2, ignore_save_lr_and_optim=True)
     with pytest.raises(IncompatibleCheckpointError, match=r"checkpoint-2 holds only weights"):

@@ -1,0 +1,47 @@
+"""Hashes of samples and batches, by which a resume tells whether it reads what the saved run read."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import paddle
+import xxhash
+
+from paddle_resume.log import logger
+from paddle_resume.state.tensors import digest
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, paddle.Tensor):
+        return value.shape, digest([value])
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            return array.tolist()
+        return array.shape, xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).view(np.uint8).data)
+    # The attributes of an object of any other class may be caches or addresses.
+    return type(value).__name__
+
+
+# Sets are sorted, since their order differs between processes. That encoder takes only text for a mapping's keys.
+_ENCODERS = [msgspec.msgpack.Encoder(enc_hook=_stand_in, order=order) for order in ("deterministic", None)]
+
+
+def fingerprint(value: object) -> int:
+    """Return a hash of nested values that is the same in every process, or 0 if there is none."""
+    for encoder in _ENCODERS:
+        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError):
+            return xxhash.xxh3_64_intdigest(encoder.encode(value))
+    return 0
+
+
+def warn_unrepeatable(what: str) -> None:
+    logger.warning(
+        f"DATA ORDER CHANGED: the {what} does not repeat what it gave before the checkpoint, so this epoch may "
+        "lose or repeat samples. Give it the same data and a fixed seed, and keep all that it remembers in its "
+        "state_dict. If you meant to go on with other data, pass --ignore_data_skip true."
+    )

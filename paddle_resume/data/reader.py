@@ -1,0 +1,102 @@
+"""Reading batches from one copy of a map-style dataset, in this process or in a worker."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import paddle
+
+from paddle_resume.data import fetch
+from paddle_resume.data.cursor import DataResume
+from paddle_resume.data.fingerprints import fingerprint
+from paddle_resume.data.memory import Memory
+from paddle_resume.data.replay import progress
+from paddle_resume.data.stateful import encoded
+from paddle_resume.log import logger
+from paddle_resume.state import objects, rng
+from paddle_resume.state.tensors import from_raw
+from paddle_resume.store import values
+
+# What a checkpoint records of a reader's last batch. The keys:
+#   job            the batch's `Job`, encoded, or None if its indices cannot be
+#   fingerprint    of the collated batch
+#   before, after  the `Memory` around that read
+#   first          the fingerprint of the reader's first batch in the epoch
+Record = dict[str, Any]
+
+
+class Job(NamedTuple):
+    """One batch to read. Each sample has a seed, so that what it draws depends on no layout or worker."""
+
+    indices: Sequence[Any]
+    seeds: Sequence[int]
+
+
+class Reader:
+    def __init__(self, loader: paddle.io.DataLoader, rank: int) -> None:
+        self._loader = loader
+        self._rank = rank
+        self.memory = Memory(rank, dataset=loader.dataset, collator=loader.collate_fn)
+
+    def _collated(self, job: Job) -> Any:
+        samples = []
+        for index, seed in zip(*job, strict=True):
+            rng.seed_host(seed)
+            samples.append(self._loader.dataset[index])
+        return fetch.collate(self._loader, samples, sum(job.seeds))
+
+    def read(self, job: Job) -> tuple[Any, Record]:
+        batch, before, after = self.memory.around(functools.partial(self._collated, job))
+        return batch, {"job": encoded(job), "fingerprint": fingerprint(batch), "before": before, "after": after}
+
+    def restore(self, record: Record, way: DataResume, history: Iterable[Job] | None) -> bool:
+        """Bring the dataset and the collator to where `record` left them. Return False if they give other batches.
+
+        The last batch is read again. If it differs, the two may remember more than their `Memory` holds, so the
+        jobs of `history`, which this reader has done in the epoch, are replayed.
+        """
+        repeats = True
+        if way is not DataResume.STATE and record["job"] is not None:
+            undo = objects.snapshot(self._loader.dataset, self._loader.collate_fn)
+            repeats = self._repeats(record, way, history, undo)
+            # After a change of layout, the record may be another rank's, whose generators this one must not keep.
+            if not repeats or record["after"].get("rank", self._rank) != self._rank:
+                undo()
+        self.memory.search()
+        self.memory.load(record["after"])
+        return repeats
+
+    def _repeats(
+        self, record: Record, way: DataResume, history: Iterable[Job] | None, undo: Callable[[], None]
+    ) -> bool:
+        if way is DataResume.REPLAY and history is not None:
+            return self._replay(history, record["first"], record["fingerprint"])
+        self.memory.load(record["before"], any_rank=True)
+        found = self._try(Job(*values.decode(record["job"], "A batch's indices", from_raw)))
+        if found == record["fingerprint"] or history is None:
+            return bool(found == record["fingerprint"])
+        if found == record["first"]:
+            # The dataset ignores the index and reads from an iterator, which cannot be put back.
+            return self._replay(islice(history, 1, None), None, record["fingerprint"])
+        undo()
+        return self._replay(history, record["first"], record["fingerprint"])
+
+    def _try(self, job: Job) -> int | None:
+        # Other data may not have this index at all. If the run itself meets an error, it is raised then.
+        with contextlib.suppress(Exception):
+            return fingerprint(self._collated(job))
+        return None
+
+    def _replay(self, jobs: Iterable[Job], first: int | None, last: int) -> bool:
+        found = None
+        with progress(None, "the dataset", shown=self._rank == 0) as bar:
+            for count, job in enumerate(jobs):
+                found = self._try(job)
+                if count == 0 and first not in (None, found):
+                    return False
+                bar.update(len(job.indices))
+        if found == last:
+            logger.info("The epoch's batches were read again. A complete state_dict on the dataset would spare that.")
+        return found == last

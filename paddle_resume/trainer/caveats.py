@@ -1,0 +1,127 @@
+"""Noticing what no checkpoint restores, so that a warning can name it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import paddle
+
+from paddle_resume import lineage
+from paddle_resume.data.fingerprints import fingerprint
+from paddle_resume.errors import listed
+from paddle_resume.log import logger
+from paddle_resume.state import objects, optimizer_extras
+from paddle_resume.state.wrappers import cores
+from paddle_resume.trainer import callbacks, flags, host
+from paddle_resume.trainer.trainer_io import TrainerIO
+
+_NAME = "trainer/caveats"
+_HEADLINE = "RESUME MAY NOT BE EXACT"
+_DETERMINISTIC = ("FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic")
+_WEIGHTS_CHANGED = {
+    "on_train_begin": "which the resume fired again. To change them at the first start only, look at state.global_step",
+    "on_epoch_end": "after batches that made no step, and a resume does those again on the changed weights",
+    "on_save": "which comes after the checkpoint's state is taken. Change them in on_step_end",
+}
+
+
+def warn(cause: str) -> None:
+    logger.warning(f"{_HEADLINE}: {cause}.")
+
+
+@functools.cache
+def _script_attributes(kind: type[Any]) -> frozenset[str]:
+    """Return the attributes that the script's classes among the bases of `kind` use, and no library's class does."""
+    used: dict[bool, set[str]] = {True: set(), False: set()}
+    for base in kind.__mro__:
+        codes = (getattr(member, "__code__", None) for member in vars(base).values())
+        used[lineage.is_scripts(base)].update(name for code in codes if code for name in code.co_names)
+    return frozenset(used[True] - used[False])
+
+
+def _unsaved(owner: Any, kinds: tuple[type, ...] = (bool, int, float)) -> dict[str, object]:
+    """Return the script's numbers, generators and transient buffers on `owner`, in a form that can be compared."""
+    found: dict[str, object] = {}
+    own = vars(owner)
+    for name in _script_attributes(owner.__class__):
+        if type(value := own.get(name)) in kinds:
+            found[name] = repr(value)
+        elif objects.is_own_generator(value):
+            found[name] = fingerprint(repr(objects.generator_state(value)))
+        elif name in own.get("_non_persistable_buffer_names_set", ()) and own["_buffers"].get(name) is not None:
+            found[name] = fingerprint(own["_buffers"][name]) if own["_buffers"][name]._is_initialized() else None
+    return found
+
+
+class Caveats:
+    """What this run does that a resume will not repeat. A checkpoint records it, and the resume warns."""
+
+    def __init__(self, trainer: Any, io: TrainerIO) -> None:
+        self._trainer = trainer
+        self._io = io
+        self._causes: list[str] = []
+        self._at_start: dict[str, object] = {}
+        self._has_watched_a_save = False
+
+    def _attributes(self) -> dict[str, object]:
+        trainer = self._trainer
+        owners = {f"model.{name}".rstrip("."): _unsaved(each) for name, each in trainer.model.named_sublayers("", True)}
+        if not callbacks.has_state(trainer):
+            owners[type(trainer).__name__] = _unsaved(trainer)
+        if optimizer_extras.owner(trainer.optimizer) is None:
+            owners |= {type(core).__name__: _unsaved(core, (bool, int)) for core in cores(trainer.optimizer).values()}
+        return {f"{owner}.{name}": value for owner, found in owners.items() for name, value in found.items()}
+
+    def start(self) -> None:
+        self._at_start = self._attributes()
+
+    def capture(self) -> dict[str, Any]:
+        now, causes = self._attributes() if self._at_start else {}, list(self._causes)
+        if changed := sorted(name for name, value in self._at_start.items() if now.get(name) != value):
+            causes.append(
+                f"the saved run changed {listed(changed)}, which no checkpoint holds. If training depends on that, "
+                "make it a persistable buffer, or put it into the state_dict of the Trainer or the optimizer"
+            )
+        return {_NAME: causes}
+
+    def _note(self, cause: str) -> None:
+        if cause not in self._causes:
+            self._causes.append(cause)
+            warn(cause)
+
+    @contextlib.contextmanager
+    def watching_weights(self, event: str) -> Iterator[None]:
+        """Hash the weights around an event, if a callback of the script takes it."""
+        suspects = callbacks.named(callbacks.with_hook(self._trainer, event))
+        before = self._io.digest() if suspects else None
+        yield
+        if suspects and self._io.digest() != before:
+            cause = f"a callback ({listed(suspects)}) changed the weights in {event}, {_WEIGHTS_CHANGED[event]}"
+            (warn if event == "on_train_begin" else self._note)(cause)
+
+    @contextlib.contextmanager
+    def watching_on_save(self) -> Iterator[None]:
+        """The weights are hashed at the first save only, since that takes as long as copying them."""
+        stateful = callbacks.named(filter(callbacks.has_state, callbacks.with_hook(self._trainer, "on_save")))
+        before = {name: fingerprint(callback.state_dict()) for name, callback in stateful.items()}
+        with contextlib.nullcontext() if self._has_watched_a_save else self.watching_weights("on_save"):
+            yield
+        self._has_watched_a_save = True
+        for name, callback in stateful.items():
+            if fingerprint(callback.state_dict()) != before[name]:
+                self._note(f"{name} changed its state in on_save, which comes after the checkpoint's state is taken")
+
+    def warn_at_resume(self, saved: Mapping[str, Any]) -> None:
+        for cause in saved.get(_NAME, ()):
+            warn("".join(filter(str.isprintable, str(cause))))
+        args = self._trainer.args
+        is_gpu = paddle.device.get_device().startswith("gpu") and paddle.is_compiled_with_cuda()
+        if is_gpu and (off := [name for name, value in paddle.get_flags(list(_DETERMINISTIC)).items() if not value]):
+            warn(f"some GPU kernels round differently in each run. For the same bits, set {listed(off)} to 1")
+        is_cut_short = host.flag(args, "max_evaluate_steps", -1) > 0 and not flags.is_never(args.evaluation_strategy)
+        if is_cut_short and not args.dataloader_num_workers:
+            warn(
+                "--max_evaluate_steps leaves a thread reading the evaluation's data beside training. If that data "
+                "draws random numbers, set --dataloader_num_workers"
+            )

@@ -1,0 +1,20 @@
+"""ShardingIO as the Trainer needs it."""
+
+from paddle_resume.sharding_io import ShardingIO
+from paddle_resume.state import tensors
+from paddle_resume.state.rates import Rates
+
+
+class TrainerIO(ShardingIO):
+    """Its loads leave the learning rate to be settled later, since a scheduler may read a callback's state."""
+
+    @property
+    def rates(self) -> Rates:
+        return self._state.rates
+
+    def _settle_rates(self) -> None:
+        """The Trainer calls `rates.settle` once the callbacks are restored."""
+
+    def digest(self, *, weights_only: bool = True) -> int:
+        """Return a hash of the tensors that this rank would save."""
+        return tensors.digest(live.tensor for live in self._state.tensors(weights_only=weights_only))

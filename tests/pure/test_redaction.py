@@ -1,0 +1,65 @@
+"""One rule keeps credentials out of logs and files."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paddle_resume.redaction import is_secret, redact, redact_urls
+
+SECRETS = (
+    "secret_key private_key access_key_id hf_token wandb_api_key aws_secret_access_key password bos_sk credentials"
+)
+PLAIN = "text_key pad_token_id max_tokens tokenizer_name count_trained_tokens top_k mask task use_past_key_values"
+
+
+def camel_case(name):
+    first, *others = name.split("_")
+    return first + "".join(map(str.title, others))
+
+
+@pytest.mark.parametrize("spell", [str, str.upper, str.title, camel_case, lambda name: name.replace("_", "-")])
+def test_names_are_told_in_any_spelling(spell):
+    assert [name for name in SECRETS.split() if not is_secret(spell(name))] == []
+    assert [name for name in PLAIN.split() if is_secret(spell(name))] == []
+
+
+@given(
+    st.text("abcXYZ019+=/:%", max_size=12),
+    st.sampled_from(
+        [
+            "s3://key:{}@bucket/run",
+            "see https://user:{}@example.org:8080/data.json now",
+            "redis://:{}@example.org/0",
+            "https://example.org/data?X-Amz-Signature={}&day=3",
+            "HTTPS://example.org/?day=3&token={}",
+        ]
+    ),
+)
+def test_no_url_keeps_a_credential(noise, url):
+    clean = redact_urls(url.format(f"hush{noise}hush"))
+    assert "hush" not in clean
+    assert "example.org" in clean or "bucket/run" in clean
+    assert redact_urls(clean) == clean
+
+
+@pytest.mark.parametrize("text", ["hf://datasets/a/b@main", "data/part-?.json", "why?a=b", "me@example.org", "a/b:c"])
+def test_other_text_stays(text):
+    assert redact(text) == text
+    assert redact(Path(text)) == Path(text)
+
+
+def test_nested_values_are_cleaned_in_a_copy():
+    def made():
+        inner = {"Token": "hush", "urls": ["https://hush@example.org"], "depth": 3}
+        return Namespace(options=inner, API_KEY="hush", source=Path("s3://key:hush@bucket"), rate=0.1)
+
+    original = made()
+    original.options["loop"] = original
+    clean = redact(original)
+    assert "hush" not in repr(clean)
+    assert (clean.API_KEY, clean.options["depth"], clean.rate) == (None, 3, 0.1)
+    del original.options["loop"]
+    assert original == made()

@@ -1,0 +1,173 @@
+"""A stream resumes exactly, whatever its state_dict leaves out, and quickly if that leaves out nothing."""
+
+import itertools
+import time
+from functools import partial
+
+import pytest
+from paddlenlp import trainer as stock
+
+from paddle_resume import CheckpointError
+from tests.kit import data, models, streams
+from tests.kit.runs import assert_exact, assert_exact_from_every_checkpoint, run, warned
+
+# Most of these streams have 15 batches in an epoch.
+STEPS = {"model": models.Smooth, "max_steps": 34, "save_steps": 5}
+CHANGED = "DATA ORDER CHANGED"
+
+
+@pytest.mark.parametrize("kind", streams.HUGGING_FACE)
+def test_the_streams_of_hugging_face(tmp_path, kind):
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, data=streams.HUGGING_FACE[kind], **STEPS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"save_strategy": "epoch"},
+        {"save_strategy": "epoch", "gradient_accumulation_steps": 4, "max_steps": 9},
+        {"dataloader_num_workers": 2, "save_steps": 15},
+        {"data_resume": " Replay\r", "save_steps": 11},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("stream", [streams.Packer, streams.Buffered])
+def test_streams_that_hold_samples_back(tmp_path, stream, options):
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, data=stream, **STEPS | options)
+
+
+def test_such_a_stream_resumes_again_and_again(tmp_path):
+    options = STEPS | {"data": streams.Packer, "lr_scheduler_type": "constant", "save_steps": 1}
+    unbroken = run(tmp_path / "unbroken", **options)
+    run(tmp_path / "out", **options | {"max_steps": 9})
+    for steps in (10, 12, 20):
+        run(tmp_path / "out", "auto", **options | {"max_steps": steps})
+    assert run(tmp_path / "out", "auto", **options).batches == unbroken.batches[20:]
+
+
+class SetsEpoch(stock.TrainerCallback):
+    epoch = 0
+
+    def on_epoch_begin(self, args, state, control, train_dataloader, **kwargs):
+        train_dataloader.dataset.rows.set_epoch(self.epoch)
+        self.epoch += 1
+
+
+class SetsEpochWithState(SetsEpoch):
+    def state_dict(self):
+        return self.epoch
+
+    def load_state_dict(self, epoch):
+        self.epoch = epoch
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+@pytest.mark.parametrize("callback", [SetsEpoch, SetsEpochWithState])
+def test_a_stream_whose_epoch_a_callback_counts(tmp_path, callback, strategy):
+    options = {"data": streams.HUGGING_FACE["shuffle"], "callbacks": [callback], "save_strategy": strategy}
+    unbroken = assert_exact_from_every_checkpoint(tmp_path, silently=True, **options, **STEPS)
+    assert unbroken.seen[:60] != unbroken.seen[60:120]
+
+
+@pytest.mark.parametrize("options", [{}, {"dataloader_num_workers": 1, "save_steps": 12}], ids=str)
+def test_a_stream_that_only_its_state_can_restore(tmp_path, options):
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, data=streams.Unseeded, **STEPS | options)
+
+
+def test_a_stream_that_cannot_go_back_takes_its_last_state(tmp_path):
+    class Expiring(streams.Counted):
+        oldest = 0
+
+        def __iter__(self):
+            if self.position < self.oldest:
+                raise LookupError("those samples are gone")
+            return super().__iter__()
+
+    options = STEPS | {"data": partial(Expiring, 200)}
+    unbroken = run(tmp_path, **options)
+    Expiring.oldest = 80
+    assert_exact(run(tmp_path / "resumed", tmp_path / "checkpoint-20", **options), unbroken, 20)
+
+
+class Timed(streams.Counted):
+    def state_dict(self):
+        return super().state_dict() | {"at": time.perf_counter_ns()}
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [partial(streams.Counted, 900), streams.Counted, Timed, lambda: streams.Rows(streams.table(900))],
+    ids=["one epoch", "many epochs", "with the time", "Hugging Face"],
+)
+def test_with_a_complete_state_a_later_resume_reads_no_more(tmp_path, stream):
+    options = STEPS | {"data": stream, "max_steps": 200, "save_steps": 14, "logging_steps": 100}
+    unbroken = run(tmp_path, **options)
+    for step in (14, 182, 196):
+        streams.READS.clear()
+        resumed = run(tmp_path / "resumed", tmp_path / f"checkpoint-{step}", **options | {"max_steps": step + 1})
+        assert resumed.batches == [unbroken.batches[step]]
+        assert len(streams.READS) <= 32 + 4
+
+
+def test_a_change_that_a_callback_makes_to_the_state_needs_no_replay(tmp_path):
+    class Moves(stock.TrainerCallback):
+        def on_step_begin(self, args, state, control, train_dataloader, **kwargs):
+            train_dataloader.dataset.first += state.global_step % 3
+
+    options = STEPS | {"data": partial(streams.Unseeded, 0), "callbacks": [Moves], "save_steps": 7}
+    unbroken = run(tmp_path, **options)
+    resumed = run(tmp_path / "resumed", tmp_path / "checkpoint-7", **options)
+    assert_exact(resumed, unbroken, 7)
+    assert not resumed.warnings
+
+
+def test_a_replay_can_be_forced_where_the_check_cannot_see_what_is_missing(tmp_path):
+    class Distinct(streams.Counted):
+        """The first samples come again at the end, and are dropped then."""
+
+        def __iter__(self):
+            seen = set()
+            for index in self.indices():
+                if index % 56 not in seen:
+                    seen.add(index % 56)
+                    yield data.sample(index % 56)
+
+    options = STEPS | {"data": Distinct, "save_steps": 12}
+    unbroken = run(tmp_path, **options)
+    assert_exact(run(tmp_path / "a", tmp_path / "checkpoint-12", data_resume="replay", **options), unbroken, 12)
+    assert run(tmp_path / "b", tmp_path / "checkpoint-12", **options).batches != unbroken.batches[12:]
+    with pytest.raises(CheckpointError, match="auto, replay or state"):
+        run(tmp_path, data_resume="always")
+
+
+def test_a_state_that_cannot_be_saved_gives_way_to_a_replay(tmp_path):
+    class Odd(streams.Counted):
+        def state_dict(self):
+            return {"handle": object()}
+
+    unbroken = assert_exact_from_every_checkpoint(tmp_path, every=3, data=Odd, **STEPS)
+    assert warned(unbroken, "cannot use the stream's state_dict", "type object")
+
+
+class Stateless(data.Stream):
+    def __init__(self, first=0):
+        super().__init__(60)
+        self.first = first
+
+    def order(self):
+        return itertools.chain(range(8), range(8 + self.first, 60))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"save_steps": 10}, {"save_steps": 10, "dataloader_num_workers": 1}, {"save_strategy": "epoch"}],
+    ids=str,
+)
+@pytest.mark.parametrize("stream", [streams.Counted, Stateless])
+def test_other_data_behind_the_same_position_is_named(tmp_path, stream, options):
+    options = STEPS | options | {"max_steps": 17}
+    run(tmp_path, data=stream, **options)
+    first = min(tmp_path.glob("checkpoint-*"))
+    assert warned(run(tmp_path / "other", first, data=partial(stream, first=1), **options), CHANGED)
+    assert not run(tmp_path / "same", first, data=stream, **options).warnings
