@@ -45,6 +45,10 @@ class BaseModel:
             differing = [name for name in saved if name in now and _differs(saved[name], now[name])]
             if was == layout or was.pipeline_parallel == layout.pipeline_parallel == 1:
                 differing += sorted(name for name in saved.keys() ^ now.keys() if was == layout or "@" not in name)
+            if unlike := [name for name in now if name not in saved or saved[name][1] != now[name][1]]:
+                logger.info(
+                    f"This layout splits the base model otherwise, so {len(unlike)} tensors' bytes go unchecked."
+                )
             which = f" It differs in {listed(differing)}." if differing else None
         else:
             comparable = was == layout or all(map(_has_whole_weights, (was, layout)))

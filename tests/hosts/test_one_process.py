@@ -8,7 +8,7 @@ import pytest
 
 from paddle_resume import IncompatibleCheckpointError, ResumeMixin, get_last_checkpoint
 from paddle_resume.store import staging
-from tests.kit import command, data, hosted, models, preempting
+from tests.kit import command, data, hosted, models, preempting, schedulers, streams
 from tests.kit.hosted import stock
 from tests.kit.runs import (
     assert_exact,
@@ -31,6 +31,12 @@ RUNS = {
     "pretraining sampler": {"sampler": "pretraining", "save_steps": 5},
     "workers": {"data": partial(data.Points, noisy=True), "dataloader_num_workers": 1, "save_steps": 5},
     "stream": {"data": data.Stream, "max_steps": 9, "save_steps": 4},
+    "shuffled stream": {"data": streams.HUGGING_FACE["shuffle"], "max_steps": 22, "save_steps": 10},
+    "looped stream": {"data": streams.HUGGING_FACE["loop"], "max_steps": 27, "save_steps": 11},
+    "own scheduler and optimizer": {
+        "optimizers": schedulers.scheduled("phases", kind=schedulers.Averaging),
+        "save_steps": 5,
+    },
     "stream that ends early": {"data": data.ReadOnce, "max_steps": 9, "save_steps": 2},
     "master weights": {"model": models.Half, "bf16": True, "fp16_opt_level": "O2", "save_steps": 5},
     "large tensors": {"model": models.Wide, "use_async_save": True, "max_steps": 4, "save_steps": 2},

@@ -15,7 +15,8 @@ from tests.kit import data, models
 from tests.kit.files import saved_tensors
 from tests.kit.layouts import LAYOUTS, train, whole
 from tests.kit.parallel_models import Gated
-from tests.kit.runs import assert_close_tensors, assert_same_tensors, checkpoints, run
+from tests.kit.runs import assert_close_tensors, assert_same_tensors, checkpoints, run, warned
+from tests.kit.schedulers import scheduled
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 COMMON = {"per_device_train_batch_size": 3, "adam_epsilon": 1e-3, "max_steps": 4, "save_steps": 2}
@@ -23,6 +24,7 @@ LEFT_OVER = COMMON | {"gradient_accumulation_steps": 3, "save_strategy": "epoch"
 RUNS = {
     "left-over-sampler": LEFT_OVER | {"sampler": "unknown"},
     "left-over-stream": LEFT_OVER | {"data": data.Stateful},
+    "adapter": COMMON | {"model": models.lora, "data": data.Tokens, "optimizers": scheduled("cosine")},
     # This one was written by two ranks, under sharding stage 1.
     "sharded": COMMON | {"model": models.Smooth, "gradient_accumulation_steps": 2},
     # The same on a disk each. The two nodes' folders were then copied into one.
@@ -38,11 +40,24 @@ def test_a_released_checkpoint_loads_whole_and_trains_on_as_it_did(tmp_path, ver
     assert get_last_checkpoint(folder, verify=True) == str(last)
 
     loaded = run(tmp_path, last, **RUNS[name])
-    assert_same_tensors(loaded.weights | loaded.moments, saved_tensors(last))
+    held = {name.removeprefix("model."): tensor for name, tensor in (loaded.weights | loaded.moments).items()}
+    is_base = {
+        name: "adapter" in folder.name and tensor.ndim > 1 and "lora" not in name for name, tensor in held.items()
+    }
+    assert_same_tensors({name: tensor for name, tensor in held.items() if not is_base[name]}, saved_tensors(last))
     # Another processor may round differently.
     resumed = run(tmp_path, middle, **RUNS[name])
     assert [step for step, *_ in resumed.steps] == [3, 4]
     assert_close_tensors(resumed.weights, loaded.weights)
+    assert not warned(resumed, "base model")
+
+
+def test_a_released_adapter_still_tells_another_base_and_takes_a_new_rate(tmp_path):
+    options = RUNS["adapter"] | {"optimizers": scheduled("cosine", 0.001), "learning_rate": 0.001}
+    saved = FIXTURES / "format-1/adapter/checkpoint-2"
+    resumed = run(tmp_path / "a", saved, **options | {"model": partial(models.lora, base_seed=8)})
+    assert warned(resumed, "base model")
+    assert resumed.steps == run(tmp_path / "b", **options).steps[2:]
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
