@@ -90,7 +90,7 @@ class Source(ABC):
         """
         return True
 
-    def completed(self, cursor: Cursor) -> Cursor:
+    def completed(self, cursor: Cursor, *, large_too: bool) -> Cursor:
         """Add to the present cursor what callbacks may have changed since its batch was read."""
         return cursor
 

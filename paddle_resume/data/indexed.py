@@ -81,16 +81,17 @@ class IndexedSource(Source):
         if not (epoch_over and cursor.readers):
             return True
         self._reader.memory.search()
+        self._reader.memory.load(cursor.readers["start"])
         records, repeats = cursor.readers["records"], True
         if "now" not in cursor.readers and not self._loader.num_workers:
             repeats = self._reader.restore(records[0], self._way, None)
         self._reader.memory.load(cursor.readers.get("now", records[0].get("after")))
         return repeats
 
-    def completed(self, cursor: Cursor) -> Cursor:
+    def completed(self, cursor: Cursor, *, large_too: bool) -> Cursor:
         if not cursor.readers:
             return cursor
-        state = self._reader.memory.capture()
+        state = self._reader.memory.capture(large_too=large_too)
         if self._loader.num_workers:
             return replace(cursor, readers=cursor.readers | {"now": state})
         first, *others = cursor.readers["records"]

@@ -20,7 +20,8 @@ CHECKED_ITEMS = 32
 class _Trail:
     """The bookmarks and fingerprints with which a resume can check its way back."""
 
-    def __init__(self, reading: Reading, position: Position) -> None:
+    def __init__(self, stream: Stream, reading: Reading, position: Position) -> None:
+        self._stream = stream
         self._reading = reading
         self._seen = [tuple(batch) for batch in position.get("seen", ())]
         earlier = position.get("earlier") and Bookmark(*position["earlier"])
@@ -28,7 +29,9 @@ class _Trail:
 
     def notice_changes(self) -> None:
         """A callback may have changed the stream since the last batch. No earlier state leads here then."""
-        if self._bookmarks and (now := self._reading.bookmark()) and now != self._bookmarks[-1]:
+        if not self._bookmarks or self._stream.dataset.is_large:
+            return
+        if (now := self._reading.bookmark()) and now != self._bookmarks[-1]:
             self._bookmarks = deque([now])
 
     def add(self, batch: list[Any], *, is_full: bool) -> Position:
@@ -44,7 +47,9 @@ class _Trail:
         changed: Position = {"read": stop, "seen": self._seen, "earlier": tuple(bookmarks[0]) if bookmarks else None}
         # Once a stream has run out, its state may stand for either this epoch's end or the next one's start.
         if is_full and (bookmark := self._reading.bookmark()):
-            bookmarks.append(bookmark)
+            # Of a large state, few copies are kept, and a resume reads up to twice as many items again.
+            if not (self._stream.dataset.is_large and bookmarks and 0 < bookmarks[-1].at > stop - CHECKED_ITEMS):
+                bookmarks.append(bookmark)
             changed |= bookmark._asdict()
         elif is_full:
             bookmarks.clear()
@@ -57,7 +62,7 @@ def batches(
 ) -> Iterator[tuple[list[Any], int, Position]]:
     """Yield this rank's samples for each batch, a seed for the collator, and what changed in the position."""
     width, size, rank = stream.batching.width, stream.batching.batch_size, stream.batching.rank
-    trail, head = _Trail(reading, position), None
+    trail, head = _Trail(stream, reading, position), None
     if position.get("head"):
         head = values.decode(position["head"], "A sample", from_raw)
     is_head_lost = "head" in position and not (head or reading.head)

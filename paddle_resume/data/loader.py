@@ -109,9 +109,9 @@ class ResumableLoader:
         """Call `Source.catch_up` once the cursor is set to a saved one. This may draw from the global generators."""
         return self._source.catch_up(self.cursor, epoch_over=epoch_over)
 
-    def place(self) -> Cursor:
-        """Return the cursor as a checkpoint is to hold it."""
-        return self._source.completed(self.cursor)
+    def place(self, *, large_too: bool = True) -> Cursor:
+        """Return the cursor as a checkpoint is to hold it. Without a large state, a resume may have to replay."""
+        return self._source.completed(self.cursor, large_too=large_too)
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch

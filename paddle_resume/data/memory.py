@@ -43,19 +43,21 @@ class Memory:
         numbers = {path: getattr(owner, name, None) for path, (owner, name) in self._counters.items()}
         return states | {path: number for path, number in numbers.items() if type(number) in (int, float)}
 
-    def _declared(self) -> dict[str, bytes]:
-        return {name: state for name, part in self._stateful.items() if (state := part.state()) is not None}
+    def _declared(self, *, large_too: bool = False, quietly: bool = False) -> dict[str, bytes]:
+        parts = {name: part for name, part in self._stateful.items() if large_too or not part.is_large}
+        states = {name: part.state_if_any() if quietly else part.state() for name, part in parts.items()}
+        return {name: state for name, state in states.items() if state is not None}
 
     def _state(self, declared: dict[str, bytes], variables: dict[str, Any]) -> dict[str, Any]:
         used = {path: value for path, value in variables.items() if path in self._used}
         return {"rank": self._rank, "declared": declared, "variables": used} if declared or used else {}
 
-    def capture(self) -> dict[str, Any]:
-        return self._state(self._declared(), self._variables() if self._used else {})
+    def capture(self, *, large_too: bool = True) -> dict[str, Any]:
+        return self._state(self._declared(large_too=large_too, quietly=True), self._variables() if self._used else {})
 
     def around(self, read: Callable[[], T]) -> tuple[T, dict[str, Any], dict[str, Any]]:
-        """Return the result of `read`, with the state before it and after it."""
-        declared, before = self._declared(), self._variables()
+        """Return the result of `read`, with the state before it and after it, but for a large state_dict."""
+        declared, before = self._declared(quietly=True), self._variables()
         result = read()
         if self._is_new:  # a generator may be made at its first use
             self.search()

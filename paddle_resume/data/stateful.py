@@ -13,6 +13,7 @@ from paddle_resume.state import objects, rng
 from paddle_resume.state.tensors import as_raw, from_raw
 from paddle_resume.store import values
 
+LARGE_STATE_BYTES = 1 << 20
 # The method with which a stream of `datasets` begins each iteration, and applies the state that was loaded last.
 _BEGIN = "_prepare_ex_iterable_for_iteration"
 
@@ -55,9 +56,12 @@ class Stateful:
         self._loaded: bytes | None = None
         self._opening: tuple[int, bytes | None] | None = None  # how the epoch after the load began
         self._has_warned = False
+        self.is_large = False  # its state is too large to take more often than is needed
 
     def _encoded_state(self) -> bytes:
-        return values.encode(self._dataset.state_dict(), f"the {self._what}'s state_dict", as_raw)
+        state = values.encode(self._dataset.state_dict(), "it", as_raw)
+        self.is_large = len(state) > LARGE_STATE_BYTES
+        return state
 
     def _decoded(self, state: bytes) -> Any:
         return values.decode(state, f"The {self._what}'s state", from_raw)
@@ -66,10 +70,10 @@ class Stateful:
         """Return None, with a warning, if the state cannot be saved. A replay can still resume the data."""
         try:
             return self._encoded_state()
-        except (SaveError, NotImplementedError) as error:
+        except Exception as error:
             if not self._has_warned:
                 self._has_warned = True
-                logger.warning(f"A resume cannot use the {self._what}'s state_dict, and may replay the data. {error}")
+                logger.warning(f"A resume cannot use the {self._what}'s state_dict, and may replay the data: {error}")
             return None
 
     def state_if_any(self) -> bytes | None:

@@ -71,7 +71,7 @@ class Saver:
     def reserve(self, *, weights_only: bool) -> None:
         self.wait()
         with ranks.together():
-            lives = self._state.tensors(weights_only=weights_only)
+            lives = self._state.tensors(self._state.optimizer_state(), weights_only=weights_only)
         shared = Disk(tuple(range(ranks.world_size())), 0, 1)
         disk = next((run.disk for run in self._folders.values()), shared)
         self._buffers.reserve(self._planner.share(lives, {}, disk).tensors)
@@ -91,7 +91,7 @@ class Saver:
             named = self._state.values(optimizer) | {EXTRA + name: value for name, value in request.extra.items()}
             blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
             optimizer = None if request.weights_only else optimizer
-            lives = self._state.tensors(weights_only=request.weights_only)
+            lives = self._state.tensors(optimizer, weights_only=request.weights_only)
         assigned = self._planner.share(lives, blobs, run.disk)
 
         opened = None

@@ -22,8 +22,9 @@ MAX_COPIED = 1 << 23  # items and array elements that `snapshot` copies in all
 # These hold values without being objects of any script's class.
 CONTAINERS = (dict, list, tuple, deque, functools.partial, FunctionType, CellType)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
+_STANDARD = sys.stdlib_module_names - {"__main__"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_OPAQUE = (type, ModuleType, io.IOBase, paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer, *_GENERATORS)
+_OPAQUE = (type, io.IOBase, paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer, *_GENERATORS)
 
 
 def reachable(
@@ -55,24 +56,21 @@ def held(value: Any) -> Iterable[tuple[object, Any]]:
         return [("self", value.__self__)]
     if isinstance(value, FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return [*cells, ("defaults", value.__defaults__), *_module_generators(value)]
+        return [*cells, ("defaults", value.__defaults__), ("module", sys.modules.get(value.__module__))]
     if isinstance(value, CellType):
         with contextlib.suppress(ValueError):  # it is empty
             return [("cell", value.cell_contents)]
-    return [("vars", vars(value)), *_module_generators(type(value))] if _is_open(value) else ()
+    if isinstance(value, ModuleType):
+        return [(name, each) for name, each in list(vars(value).items()) if is_own_generator(each)]
+    return [("vars", vars(value)), ("module", sys.modules.get(type(value).__module__))] if _is_open(value) else ()
 
 
 def _is_open(value: object) -> bool:
     """The standard library's objects stand for files, threads and connections, which cannot be put back."""
-    is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names - {"__main__"}
+    is_standard = str(type(value).__module__).partition(".")[0] in _STANDARD
     if (is_standard and type(value) is not SimpleNamespace) or isinstance(value, _OPAQUE):
         return False
     return bool(type(value).__dictoffset__) and not lineage.is_a(value, "Trainer")
-
-
-def _module_generators(definition: Any) -> list[tuple[str, Any]]:
-    module = sys.modules.get(definition.__module__)
-    return [(name, value) for name, value in list(getattr(module, "__dict__", {}).items()) if is_own_generator(value)]
 
 
 def is_own_generator(value: object) -> bool:

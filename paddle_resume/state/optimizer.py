@@ -35,13 +35,14 @@ class OptimizerState:
         self._sharding = sharding
         self._place_of = place_of
         self._cores = cores(optimizer)
-        self._names = {tensor.name: name for name, tensor in model_tensors.items()}
+        # The name of each tensor in a checkpoint, by the name that Paddle generated for it.
+        self.names = {tensor.name: name for name, tensor in model_tensors.items()}
         self._all = sharding.parameters()
         self._unlisted = [] if sharding.stage else self._find_unlisted(model_tensors.values(), waiting)
         self._all += self._unlisted
-        outside = [parameter for parameter in self._all if parameter.name not in self._names]
+        outside = [parameter for parameter in self._all if parameter.name not in self.names]
         self._outside = {f"outside_the_model.{index}": parameter for index, parameter in enumerate(outside)}
-        self._names |= {parameter.name: name for name, parameter in self._outside.items()}
+        self.names |= {parameter.name: name for name, parameter in self._outside.items()}
 
     @property
     def kind(self) -> str:
@@ -75,7 +76,7 @@ class OptimizerState:
     def _listed(self, holder: Holder, slot: str, tensor: paddle.Tensor) -> Iterator[Live]:
         is_counter = slot.endswith(COUNTERS) and tensor.size == 1
         for member in holder.members:
-            name = self._names[member.parameter.name]
+            name = self.names[member.parameter.name]
             place, dtype = self._place_of(name, member.parameter), code_of(tensor, name)
             if is_counter or tensor.shape != holder.tensor.shape:
                 shard = "" if is_counter else place.shard(member.span) + self._company(holder)
@@ -88,15 +89,15 @@ class OptimizerState:
 
     def _company(self, holder: Holder) -> str:
         """Tells one fused buffer from another."""
-        names = " ".join(self._names[member.parameter.name] for member in holder.members) if holder.members[1:] else ""
+        names = " ".join(self.names[member.parameter.name] for member in holder.members) if holder.members[1:] else ""
         return names and f"fused[{xxhash.xxh3_64_hexdigest(names.encode())}]"
 
     def weights(self) -> dict[str, Piece]:
         """The weight of each parameter, by its name on this rank."""
-        return {self._names[parameter.name]: self._weight(parameter) for parameter in self._all}
+        return {self.names[parameter.name]: self._weight(parameter) for parameter in self._all}
 
     def _weight(self, parameter: paddle.Tensor) -> Piece:
-        name = self._names[parameter.name]
+        name = self.names[parameter.name]
         place, dtype = self._place_of(name, parameter), code_of(parameter, name)
         return place.piece("optimizer", dtype, OWN_VALUE) if name in self._outside else place.piece("model", dtype)
 
@@ -157,18 +158,18 @@ class OptimizerState:
         """
         if self._sharding.keeps_gradients:
             return self.frozen()
-        names = [self._names[parameter.name] for parameter in self._all if not _has_gradient(parameter)]
+        names = [self.names[parameter.name] for parameter in self._all if not _has_gradient(parameter)]
         return None if len(names) == len(self._all) else names
 
     def frozen(self) -> list[str]:
-        return [self._names[parameter.name] for parameter in self._all if parameter.stop_gradient]
+        return [self.names[parameter.name] for parameter in self._all if parameter.stop_gradient]
 
     def reset_gradients(self, without: Collection[str] | None) -> None:
         if self._sharding.keeps_gradients:
             return
-        bare = set(self._names.values() if without is None else without)
+        bare = set(self.names.values() if without is None else without)
         for parameter in self._all:
-            wanted = self._names[parameter.name] not in bare
+            wanted = self.names[parameter.name] not in bare
             if wanted and _has_gradient(parameter):
                 # It may lie in a buffer for communication.
                 _gradient(parameter).detach().zero_()

@@ -33,7 +33,7 @@ class TrainingState:
         self.places = Places(self.model, expert_rank)
         self.extra_models = [ExtraModel(name, each, expert_rank) for name, each in extra_models.items()]
         self.base = BaseModel(self.model, self.sharding, self.places)
-        self.rates = Rates(optimizer, lr_scheduler, self._names())
+        self.rates = Rates(optimizer, lr_scheduler, {each.name: name for name, each in self.model.tensors().items()})
         # A rank may hold no expert.
         has_experts = any(ranks.gather(any(map(is_expert, self.model.tensors().values()))))
         self.layout = layout.current_layout(self.sharding, has_experts=has_experts)
@@ -46,10 +46,6 @@ class TrainingState:
                 "STALE GRADIENTS: Paddle trains this set-up on the gradients of an earlier batch, so the run is wrong "
                 f"with or without checkpoints, and a resume will not match it. {cause}."
             )
-
-    def _names(self) -> dict[str, str]:
-        """Return the name of each tensor in the model, by the name that Paddle generated for it."""
-        return {tensor.name: name for name, tensor in self.model.tensors().items()}
 
     def weights(self, place_of: PlaceOf | None = None) -> list[Live]:
         listing = []
@@ -74,11 +70,10 @@ class TrainingState:
         waiting = self._added.waiting if self._added else ()
         return OptimizerState(self._optimizer, self.sharding, self.model.tensors(), place_of or self.places.of, waiting)
 
-    def tensors(self, *, weights_only: bool) -> list[Live]:
+    def tensors(self, optimizer: OptimizerState | None, *, weights_only: bool) -> list[Live]:
         """Return all that a checkpoint holds as pieces."""
         if weights_only:
             return self.weights()
-        optimizer = self.optimizer_state()
         extra = [live for model in self.extra_models for live in model.listing()]
         return self.weights() + (optimizer.listing() if optimizer else []) + extra
 
@@ -90,7 +85,7 @@ class TrainingState:
                 f"The optimizer has state for {count} tensor(s) that its sharding does not know, and checkpoints lack "
                 "it. Give the optimizer all parameters before Fleet wraps it, and freeze those that are to wait."
             )
-        names = self._names()
+        names = optimizer.names if optimizer else {}
         has_extras = optimizer_extras.owner(self._optimizer) is not None
         return {
             **{RNG + name: state for name, state in rng.capture().items()},
@@ -127,7 +122,7 @@ class TrainingState:
             schedules.set_scaler_state(self._scaler, saved["scaler"])
         if optimizer is not None:
             optimizer.set_global_state(saved["optimizer"])
-            self._set_extras(saved, is_one_ranks=EXTRAS in differed and was.seats != self.layout.seats)
+            self._set_extras(optimizer, saved, is_one_ranks=EXTRAS in differed and was.seats != self.layout.seats)
             without = saved["without_gradient"]
             optimizer.reset_gradients(None if without is None else [*without, *untrained])
         self.base.compare(saved["base_model"], was, self.layout)
@@ -137,11 +132,11 @@ class TrainingState:
                 "differ from the saved run's, so they will be rounded differently. Resume in a new process."
             )
 
-    def _set_extras(self, saved: Mapping[str, Any], *, is_one_ranks: bool) -> None:
+    def _set_extras(self, optimizer: OptimizerState, saved: Mapping[str, Any], *, is_one_ranks: bool) -> None:
         if (owner := optimizer_extras.owner(self._optimizer)) is None:
             return
         if EXTRAS in saved:
-            optimizer_extras.restore(self._optimizer, saved[EXTRAS], self._names())
+            optimizer_extras.restore(self._optimizer, saved[EXTRAS], optimizer.names)
         if EXTRAS not in saved or is_one_ranks:
             problem = "differed between ranks, and all get rank 0's" if is_one_ranks else "are not in the checkpoint"
             logger.warning(

@@ -9,6 +9,7 @@ import paddle
 
 from paddle_resume import lineage
 from paddle_resume.data.fingerprints import fingerprint
+from paddle_resume.data.stateful import encoded
 from paddle_resume.errors import listed
 from paddle_resume.log import logger
 from paddle_resume.state import objects, optimizer_extras
@@ -40,15 +41,17 @@ def _script_attributes(kind: type[Any]) -> frozenset[str]:
     return frozenset(used[True] - used[False])
 
 
-def _unsaved(owner: Any, kinds: tuple[type, ...] = (bool, int, float)) -> dict[str, object]:
+def _unsaved(owner: Any) -> dict[str, object]:
     """Return the script's numbers, generators and transient buffers on `owner`, in a form that can be compared."""
     found: dict[str, object] = {}
     own = vars(owner)
+    # An optimizer's floats are saved as hyperparameters.
+    kinds = (bool, int) if isinstance(owner, paddle.optimizer.Optimizer) else (bool, int, float)
     for name in _script_attributes(owner.__class__):
         if type(value := own.get(name)) in kinds:
             found[name] = repr(value)
         elif objects.is_own_generator(value):
-            found[name] = fingerprint(repr(objects.generator_state(value)))
+            found[name] = fingerprint(encoded(objects.generator_state(value)))
         elif name in own.get("_non_persistable_buffer_names_set", ()) and own["_buffers"].get(name) is not None:
             found[name] = fingerprint(own["_buffers"][name]) if own["_buffers"][name]._is_initialized() else None
     return found
@@ -61,23 +64,26 @@ class Caveats:
         self._trainer = trainer
         self._io = io
         self._causes: list[str] = []
+        self._owners: dict[str, Any] = {}
         self._at_start: dict[str, object] = {}
         self._has_watched_a_save = False
 
     def _attributes(self) -> dict[str, object]:
-        trainer = self._trainer
-        owners = {f"model.{name}".rstrip("."): _unsaved(each) for name, each in trainer.model.named_sublayers("", True)}
-        if not callbacks.has_state(trainer):
-            owners[type(trainer).__name__] = _unsaved(trainer)
-        if optimizer_extras.owner(trainer.optimizer) is None:
-            owners |= {type(core).__name__: _unsaved(core, (bool, int)) for core in cores(trainer.optimizer).values()}
-        return {f"{owner}.{name}": value for owner, found in owners.items() for name, value in found.items()}
+        found = ((name, _unsaved(owner)) for name, owner in self._owners.items())
+        return {f"{name}.{attribute}": value for name, values in found for attribute, value in values.items()}
 
     def start(self) -> None:
+        trainer = self._trainer
+        owners = {f"model.{name}".rstrip("."): each for name, each in trainer.model.named_sublayers("", True)}
+        if not callbacks.has_state(trainer):
+            owners[type(trainer).__name__] = trainer
+        if optimizer_extras.owner(trainer.optimizer) is None:
+            owners |= {type(core).__name__: core for core in cores(trainer.optimizer).values()}
+        self._owners = {name: owner for name, owner in owners.items() if _unsaved(owner)}
         self._at_start = self._attributes()
 
     def capture(self) -> dict[str, Any]:
-        now, causes = self._attributes() if self._at_start else {}, list(self._causes)
+        now, causes = self._attributes(), list(self._causes)
         if changed := sorted(name for name, value in self._at_start.items() if now.get(name) != value):
             causes.append(
                 f"the saved run changed {listed(changed)}, which no checkpoint holds. If training depends on that, "

@@ -126,8 +126,8 @@ class _Relay(Source):
     def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> bool:
         return not self._reads or self.source.catch_up(cursor, epoch_over=epoch_over)
 
-    def completed(self, cursor: Cursor) -> Cursor:
-        return self.source.completed(cursor) if self._reads else cursor
+    def completed(self, cursor: Cursor, *, large_too: bool) -> Cursor:
+        return self.source.completed(cursor, large_too=large_too) if self._reads else cursor
 
     def end_epoch(self) -> None:
         if self._reads:

@@ -79,7 +79,7 @@ class Tracker:
             self._queued_from = self._loader.cursor
         if self.is_inside_step:
             return
-        cursor, accumulation = self._loader.place(), self._trainer.args.gradient_accumulation_steps
+        cursor, accumulation = self._loader.place(large_too=False), self._trainer.args.gradient_accumulation_steps
         left = (self._loop.len_dataloader or 0) - cursor.batches
         may_be_left_over = accumulation > 1 and (self._loop.len_dataloader is None or 0 < left < accumulation)
         self._mark = Mark(cursor, {}, self._running_values(large_too=may_be_left_over), self.loss.clone())

@@ -17,4 +17,5 @@ class TrainerIO(ShardingIO):
 
     def digest(self, *, weights_only: bool = True) -> int:
         """Return a hash of the tensors that this rank would save."""
-        return tensors.digest(live.tensor for live in self._state.tensors(weights_only=weights_only))
+        lives = self._state.tensors(self._state.optimizer_state(), weights_only=weights_only)
+        return tensors.digest(live.tensor for live in lives)

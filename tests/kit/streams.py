@@ -5,6 +5,7 @@ import random
 
 import datasets
 import paddle
+import pyarrow
 
 from tests.kit.data import sample
 
@@ -12,7 +13,7 @@ READS = []  # kept outside the streams, since a resume undoes what its trials do
 
 
 def table(length=60, shards=2, first=0):
-    rows = datasets.Dataset.from_dict({"index": range(first, first + length)})
+    rows = datasets.Dataset(pyarrow.table({"index": range(first, first + length)}))
     return rows.to_iterable_dataset(num_shards=shards)
 
 

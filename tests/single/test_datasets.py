@@ -92,7 +92,20 @@ def test_a_datasets_state_and_its_own_generators_are_restored(tmp_path, dataset,
     assert_exact_from_every_checkpoint(tmp_path, silently=True, data=dataset, **STEPS | options)
 
 
-def test_so_is_what_a_callback_made_of_that_state_after_the_last_batch(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"save_strategy": "epoch"}, WORKERS | {"save_steps": 8}], ids=str)
+def test_a_large_state_is_not_taken_at_every_batch(tmp_path, options):
+    class Large(CountingWithState):
+        asked = 0
+
+        def state_dict(self):
+            self.asked += 1
+            return super().state_dict() | {"order": np.zeros(200_000)}
+
+    unbroken = assert_exact_from_every_checkpoint(tmp_path, silently=True, data=Large, **STEPS | options)
+    assert unbroken.trainer.train_dataset.asked <= 3 + 4, "once for each epoch, and once for each save"
+
+
+def test_what_a_callback_made_of_the_state_after_the_last_batch_is_restored(tmp_path):
     class Skips(stock.TrainerCallback):
         def on_step_end(self, args, state, control, train_dataloader, **kwargs):
             train_dataloader.dataset.calls += 10

@@ -110,6 +110,18 @@ def test_with_a_complete_state_a_later_resume_reads_no_more(tmp_path, stream):
         assert len(streams.READS) <= 32 + 4
 
 
+def test_nor_does_it_with_a_large_state_of_which_few_copies_are_kept(tmp_path):
+    class Large(streams.Counted):
+        def state_dict(self):
+            return super().state_dict() | {"buffer": bytes(1 << 20)}
+
+    options = STEPS | {"data": partial(Large, 900), "save_steps": 16}
+    unbroken = run(tmp_path, **options)
+    streams.READS.clear()
+    assert_exact(run(tmp_path, tmp_path / "checkpoint-32", **options), unbroken, 32)
+    assert len(streams.READS) <= 64 + 8
+
+
 def test_a_change_that_a_callback_makes_to_the_state_needs_no_replay(tmp_path):
     class Moves(stock.TrainerCallback):
         def on_step_begin(self, args, state, control, train_dataloader, **kwargs):
