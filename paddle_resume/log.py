@@ -6,6 +6,10 @@ import logging
 logger = logging.getLogger("PaddleNLP.paddle_resume")
 
 
+def warn_inexact(cause: str) -> None:
+    logger.warning(f"RESUME MAY NOT BE EXACT: {cause}.")
+
+
 def follow(host_logger: str) -> None:
     """Log through that host's logger from now on. The name stays, so that a script's settings for it keep working."""
     logger.parent = logging.getLogger(host_logger)

@@ -13,26 +13,35 @@ HIDDEN = "***"
 _MAX_DEPTH = 64
 
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])")
-# A key may as well be a column of the data, as in text_key, so only these count.
-_KEY_KINDS = "access|account|admin|api|app|auth|aws|client|encryption|hf|license|master|openai|private|sign(ing)?|ssh"
+_KINDS = "access|account|admin|api|app|auth|aws|bearer|client|encryption|hf|hub|license|private|session|sign(ing)?|ssh"
 _SECRET_NAME = re.compile(
-    rf"(^|_)(({_KEY_KINDS}|s3|secret|subscription|swanlab|wandb)_?keys?(_?id)?|(access|api|auth|hf|session)?token"
-    r"|authorization|cookies?|credentials?|pass(_?phrase|wd|words?)|prox(y|ies)|pwd|secrets?(_id)?|[as]k)"
-    r"(_(b64|json|pem|str|string|value)|_?\d+)?$"
+    rf"passw(or)?d|pass_?phrase|secret|credential|connection_string|(^|_)({_KINDS})_?(key|token)(_|$)"
+    r"|(^|_)(token|auth|authorization|cookies?|prox(y|ies)|pwd|sig|signature|[as]k)(_?\d+)?$"
 )
+# Any other key is a credential unless its value is a plain word, as with text_key="content".
+_KEY_NAME = re.compile(r"(^|_)key(_id)?$")
+_PLAIN_WORD = re.compile(r"[^\W\d]{0,24}([./][^\W\d]{1,24})*")
+
 # A secret key may hold a slash. A path may hold an @, but then no colon comes before the first slash.
-_URL_USER = re.compile(r"(?<=://)([^\s\"'/:]*:[^\s\"']*|[^\s\"'/]*)(?=@)")
-_URL_QUERY = re.compile(r"(?<=\?)[\w.%-]+=[^\s\"']*")
+_URL_USER = re.compile(r"(?<=://)([^\s\"'/:]*:[^\s\"]*|[^\s\"'/]*)(?=@)")
+_URL_QUERY = re.compile(r"(://[^\s\"'?]*\?)(?:[\w.%-]+=[^\s\"']*|[\w%-]{4,}(?![^\s\"']))")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)(=["']?|["']\s*:\s*["'])([^\s"'&,;]+)""")
 
 
-def is_secret(name: object) -> bool:
+def is_secret(name: object, value: object = None) -> bool:
     """Return True if a flag or a variable of this name holds a credential, whatever its letter case."""
-    return bool(_SECRET_NAME.search(_WORD_BREAK.sub("_", str(name)).lower()))
+    words = _WORD_BREAK.sub("_", str(name)).lower()
+    is_odd_key = _KEY_NAME.search(words) and isinstance(value, str) and not _PLAIN_WORD.fullmatch(value)
+    return bool(_SECRET_NAME.search(words) or is_odd_key)
 
 
-def redact_urls(text: str) -> str:
-    """Hide the user, the password and the query of every URL in `text`."""
-    return _URL_QUERY.sub(HIDDEN, _URL_USER.sub(HIDDEN, text)) if "/" in text else text
+def redact_text(text: str) -> str:
+    """Hide the user, the password and the query of each URL, and each value that is assigned to a secret name."""
+
+    def assignment(match: re.Match[str]) -> str:
+        return match[1] + match[2] + HIDDEN if is_secret(match[1], match[3]) else match[0]
+
+    return _ASSIGNMENT.sub(assignment, _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, text)))
 
 
 def redact(value: Any, holders: tuple[int, ...] = ()) -> Any:
@@ -44,15 +53,19 @@ def redact(value: Any, holders: tuple[int, ...] = ()) -> Any:
         return None
     holders = (*holders, id(value))
     if type(value) is str:
-        return redact_urls(value)
+        return redact_text(value)
     if isinstance(value, PurePath):
         # A path drops one of a URL's two slashes.
         url = str(value).replace(":/", "://", 1)
-        return value if redact_urls(url) == url else type(value)(redact_urls(url))
+        return value if redact_text(url) == url else type(value)(redact_text(url))
+    if type(value) is tuple and len(value) == 2 and isinstance(value[0], str) and is_secret(*value):
+        return value[0], HIDDEN  # as in a list of headers
     if type(value) in (list, tuple, set, frozenset):
         return type(value)(redact(item, holders) for item in value)
     if isinstance(value, Mapping):
-        kept = {name: redact(item, holders) for name, item in value.items() if not is_secret(name)}
+        # A key that is a URL or a path is data, and names no setting.
+        items = ((name, item) for name, item in value.items() if "/" in str(name) or not is_secret(name, item))
+        kept = {redact_text(name) if type(name) is str else name: redact(item, holders) for name, item in items}
         if not isinstance(value, dict):
             return kept
         clean = copy.copy(value)

@@ -9,8 +9,13 @@ import numpy as np
 import paddle
 import xxhash
 
+from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import digest
+from paddle_resume.state.tensors import as_raw, digest
+from paddle_resume.store import values
+
+UNKNOWN = 0
+_DATA = (int, float, str, bytes, list, tuple, dict, np.ndarray, np.generic, paddle.Tensor)
 
 
 def _stand_in(value: Any) -> Any:
@@ -23,8 +28,9 @@ def _stand_in(value: Any) -> Any:
         if array.dtype.hasobject:
             return array.tolist()
         return array.shape, xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).view(np.uint8).data)
-    # The attributes of an object of any other class may be caches or addresses.
-    return type(value).__name__
+    # Other objects among its attributes, such as a tokenizer, are not part of the sample.
+    attributes = getattr(value, "__dict__", {}).items()
+    return type(value).__name__, {name: held for name, held in attributes if isinstance(held, _DATA)}
 
 
 # Sets are sorted, since their order differs between processes. That encoder takes only text for a mapping's keys.
@@ -32,16 +38,19 @@ _ENCODERS = [msgspec.msgpack.Encoder(enc_hook=_stand_in, order=order) for order 
 
 
 def fingerprint(value: object) -> int:
-    """Return a hash of nested values that is the same in every process, or 0 if there is none."""
+    """Return a hash of nested values that is the same in every process, or UNKNOWN."""
     for encoder in _ENCODERS:
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError):
             return xxhash.xxh3_64_intdigest(encoder.encode(value))
-    return 0
+    with contextlib.suppress(SaveError):  # this takes integers of any size
+        return xxhash.xxh3_64_intdigest(values.encode(value, "a sample", as_raw))
+    return UNKNOWN
 
 
 def warn_unrepeatable(what: str) -> None:
     logger.warning(
         f"DATA ORDER CHANGED: the {what} does not repeat what it gave before the checkpoint, so this epoch may "
         "lose or repeat samples. Give it the same data and a fixed seed, and keep all that it remembers in its "
-        "state_dict. If you meant to go on with other data, pass --ignore_data_skip true."
+        "state_dict, or try --data_resume replay. If you meant to go on with other data, "
+        "pass --ignore_data_skip true."
     )

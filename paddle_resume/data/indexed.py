@@ -19,7 +19,7 @@ from paddle_resume.log import logger
 from paddle_resume.state import rng
 
 # The keys of `Cursor.readers`:
-#   start    the `Memory` of the script's own objects when the epoch began
+#   start    the `DataState` of the script's own objects when the epoch began
 #   now      the same at the cursor; set only if workers read from copies of them
 #   records  a `Record` for each worker, or for the main process
 #   turn     the worker that reads the next batch
@@ -37,7 +37,7 @@ class _InWorker(paddle.io.Dataset):
     def __getitem__(self, job: Job | None) -> list[Any]:
         restore, self._restore, repeats = self._restore, None, True
         if restore:
-            self._reader.memory.search()  # worker_init_fn may have made generators
+            self._reader.state.search()  # worker_init_fn may have made generators
             repeats = restore(paddle.io.get_worker_info().id)
         batch, record = self._reader.read(job) if job else (None, None)
         return fetch.parcel(batch, record=record, repeats=repeats)
@@ -46,11 +46,11 @@ class _InWorker(paddle.io.Dataset):
 class IndexedSource(Source):
     kind = "sampler"
 
-    def __init__(self, loader: paddle.io.DataLoader, batching: Batching, seed: int, way: DataResume) -> None:
+    def __init__(self, loader: paddle.io.DataLoader, batching: Batching, seed: int, mode: DataResume) -> None:
         self._loader = loader
         self._batching = batching
         self._seed = seed
-        self._way = way
+        self._mode = mode
         self._reader = Reader(loader, batching.rank)
         self._lanes = max(loader.num_workers, 1)
         self._unknown = Replay(
@@ -80,22 +80,23 @@ class IndexedSource(Source):
             self._unknown.catch_up(cursor, epoch_over=epoch_over)
         if not (epoch_over and cursor.readers):
             return True
-        self._reader.memory.search()
-        self._reader.memory.load(cursor.readers["start"])
+        self._reader.state.search()
+        self._reader.state.load(cursor.readers["start"])
         records, repeats = cursor.readers["records"], True
         if "now" not in cursor.readers and not self._loader.num_workers:
-            repeats = self._reader.restore(records[0], self._way, None)
-        self._reader.memory.load(cursor.readers.get("now", records[0].get("after")))
+            repeats = self._reader.restore(records[0], self._mode, None)
+        self._reader.state.load(cursor.readers.get("now", records[0].get("after")))
         return repeats
 
     def completed(self, cursor: Cursor, *, large_too: bool) -> Cursor:
         if not cursor.readers:
             return cursor
-        state = self._reader.memory.capture(large_too=large_too)
+        state = self._reader.state.capture(large_too=large_too)
         if self._loader.num_workers:
             return replace(cursor, readers=cursor.readers | {"now": state})
         first, *others = cursor.readers["records"]
-        return replace(cursor, readers=cursor.readers | {"records": [first | {"after": state}, *others]})
+        first = first | {"before": self._reader.state.with_late_changes(first["before"]), "after": state}
+        return replace(cursor, readers=cursor.readers | {"records": [first, *others]})
 
     def end_epoch(self) -> None:
         self._unknown.end_epoch()
@@ -135,13 +136,13 @@ class IndexedSource(Source):
     # Reading.
 
     def batches(self, cursor: Cursor) -> Batches:
-        memory, jobs = self._reader.memory, self._jobs(cursor)
-        memory.search()
-        readers: dict[str, Any] = {"start": memory.capture(), "records": [{}] * self._lanes, "turn": 0}
+        state, jobs = self._reader.state, self._jobs(cursor)
+        state.search()
+        readers: dict[str, Any] = {"start": state.capture(), "records": [{}] * self._lanes, "turn": 0}
         if self._loader.num_workers:
             readers["now"] = readers["start"]
         if saved := cursor.readers:
-            memory.load(saved["start"])
+            state.load(saved["start"])
             # An unknown sampler is replayed now, so that the readers can be given its history.
             jobs = chain(list(islice(jobs, 1)), jobs)
             if self._has_same_readers(saved):
@@ -165,9 +166,9 @@ class IndexedSource(Source):
         if not (saved := cursor.readers):
             return True
         if not self._has_same_readers(saved):
-            return self._reader.restore(saved["records"][saved["turn"] - 1], self._way, None)
+            return self._reader.restore(saved["records"][saved["turn"] - 1], self._mode, None)
         history = islice(self._history(cursor), lane, None, self._lanes)
-        return not saved["records"][lane] or self._reader.restore(saved["records"][lane], self._way, history)
+        return not saved["records"][lane] or self._reader.restore(saved["records"][lane], self._mode, history)
 
     def _read_here(
         self, cursor: Cursor, jobs: Iterable[tuple[Job, Cursor]], turn: int
@@ -197,7 +198,7 @@ class IndexedSource(Source):
         with fetch.in_workers(
             self._loader, _InWorker(self._reader, partial(self._restore, cursor)), hand_out()
         ) as read:
-            self._reader.memory.load(cursor.readers.get("now", {}))
+            self._reader.state.load(cursor.readers.get("now", {}))
             for batch, note in map(fetch.unpacked, read):
                 if not (note["repeats"] or has_warned):
                     has_warned = True

@@ -23,12 +23,13 @@ class _Trail:
     def __init__(self, stream: Stream, reading: Reading, position: Position) -> None:
         self._stream = stream
         self._reading = reading
+        self._is_new = True
         self._seen = [tuple(batch) for batch in position.get("seen", ())]
         earlier = position.get("earlier") and Bookmark(*position["earlier"])
         self._bookmarks = deque(filter(None, [earlier, last_bookmark(position) if reading.read else reading.began_at]))
 
     def notice_changes(self) -> None:
-        """A callback may have changed the stream since the last batch. No earlier state leads here then."""
+        """Drop the earlier bookmarks if a callback has changed the stream, since reading on from them would differ."""
         if not self._bookmarks or self._stream.dataset.is_large:
             return
         if (now := self._reading.bookmark()) and now != self._bookmarks[-1]:
@@ -37,7 +38,7 @@ class _Trail:
     def add(self, batch: list[Any], *, is_full: bool) -> Position:
         stop, bookmarks = self._reading.read, self._bookmarks
         start = stop - len(batch)
-        # The state from before an epoch's first item may stand for the end of the epoch before.
+        # The bookmark at 0 goes early: many streams report the last epoch's end until they are iterated again.
         while len(bookmarks) > 1 and (bookmarks[1].at <= stop - CHECKED_ITEMS or not bookmarks[0].at):
             bookmarks.popleft()
         since = bookmarks[0].at if bookmarks else stop - CHECKED_ITEMS
@@ -45,6 +46,9 @@ class _Trail:
         self._seen = [each for each in self._seen if each[1] > since or each[0].bit_length() < each[1].bit_length()]
         self._seen.append((start, stop, fingerprint(batch)))
         changed: Position = {"read": stop, "seen": self._seen, "earlier": tuple(bookmarks[0]) if bookmarks else None}
+        if self._stream.is_stateful:
+            changed["traces"] = self._reading.traces(search=self._is_new or start.bit_length() < stop.bit_length())
+        self._is_new = False
         # Once a stream has run out, its state may stand for either this epoch's end or the next one's start.
         if is_full and (bookmark := self._reading.bookmark()):
             # Of a large state, few copies are kept, and a resume reads up to twice as many items again.

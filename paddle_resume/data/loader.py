@@ -19,10 +19,10 @@ from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
 
 
-def _source(loader: Any, batching: Batching, seed: int, way: DataResume) -> Source:
+def _source(loader: Any, batching: Batching, seed: int, mode: DataResume) -> Source:
     if samplers.iterates_like(loader, paddle.io.DataLoader) and loader.auto_collate_batch:
         kind = StreamSource if isinstance(loader.dataset, paddle.io.IterableDataset) else IndexedSource
-        return kind(loader, batching, seed, way)
+        return kind(loader, batching, seed, mode)
     logger.warning(
         f"get_train_dataloader returned a {type(loader).__name__}, which paddle_resume cannot look into. A resume "
         "will read its batches again from the first epoch on, and random draws inside it may not repeat."
@@ -37,7 +37,7 @@ class Sizes:
     batches_per_epoch: int | None
 
 
-def look_into(loader: Any, flags: Batching, seed: int, way: DataResume = DataResume.AUTO) -> tuple[Source, Sizes]:
+def look_into(loader: Any, flags: Batching, seed: int, mode: DataResume = DataResume.AUTO) -> tuple[Source, Sizes]:
     batching = samplers.batching_of(getattr(loader, "batch_sampler", None), flags)
     batches = len(loader) if has_length(loader) else None
     # The host accumulates over no more than an epoch.
@@ -45,7 +45,7 @@ def look_into(loader: Any, flags: Batching, seed: int, way: DataResume = DataRes
     dataset: Any = getattr(loader, "dataset", None)
     dataset = dataset.dataset if lineage.is_a(dataset, "IterableDatasetShard") else dataset
     sizes = Sizes(batching, len(dataset) if has_length(dataset) else None, batches)
-    return _source(loader, batching, seed, way), sizes
+    return _source(loader, batching, seed, mode), sizes
 
 
 class ResumableLoader:

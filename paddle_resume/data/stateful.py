@@ -6,20 +6,15 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from paddle_resume.data import hugging_face
 from paddle_resume.data.fingerprints import fingerprint
 from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
-from paddle_resume.state import objects, rng
+from paddle_resume.state import rng
 from paddle_resume.state.tensors import as_raw, from_raw
 from paddle_resume.store import values
 
-LARGE_STATE_BYTES = 1 << 20
-# The method with which a stream of `datasets` begins each iteration, and applies the state that was loaded last.
-_BEGIN = "_prepare_ex_iterable_for_iteration"
-
-
-def is_stateful(dataset: object) -> bool:
-    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+LARGE_STATE_BYTES = 256 << 10
 
 
 def encoded(value: object) -> bytes | None:
@@ -29,16 +24,12 @@ def encoded(value: object) -> bytes | None:
     return None
 
 
-def _apply_state_once(rows: Any) -> None:
-    """A script that loops over a stream of `datasets` would start every round at the loaded state."""
-
-    def begin(*args: Any, **kwargs: Any) -> Any:
-        delattr(rows, _BEGIN)
-        begun = getattr(rows, _BEGIN)(*args, **kwargs)
-        rows.load_state_dict(None)
-        return begun
-
-    setattr(rows, _BEGIN, begin)
+def _without_floats(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_floats(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_floats, value))
+    return None if isinstance(value, float) else value
 
 
 class Stateful:
@@ -49,9 +40,9 @@ class Stateful:
     """
 
     def __init__(self, dataset: Any, what: str = "stream") -> None:
-        self._dataset = dataset
-        self._what = what
+        self.wrapped = dataset
         self._items: Iterable[Any] = dataset
+        self._what = what
         self.initial: bytes | None = None
         self._loaded: bytes | None = None
         self._opening: tuple[int, bytes | None] | None = None  # how the epoch after the load began
@@ -59,7 +50,7 @@ class Stateful:
         self.is_large = False  # its state is too large to take more often than is needed
 
     def _encoded_state(self) -> bytes:
-        state = values.encode(self._dataset.state_dict(), "it", as_raw)
+        state = values.encode(self.wrapped.state_dict(), "it", as_raw)
         self.is_large = len(state) > LARGE_STATE_BYTES
         return state
 
@@ -82,14 +73,15 @@ class Stateful:
             return self._encoded_state()
         return None
 
-    def is_in(self, state: bytes) -> bool:
-        """Return False if the stream's state is another one. A state that holds the time tells nothing."""
-        now, again = self.state_if_any(), self.state_if_any()
-        return now is None or now != again or fingerprint(self._decoded(now)) == fingerprint(self._decoded(state))
+    def has_reached(self, state: bytes) -> bool:
+        """Return False if the stream stands elsewhere than `state` says. A state may hold times, which tell nothing."""
+        states = [self.state_if_any(), self.state_if_any(), state]
+        now, again, saved = (each and fingerprint(_without_floats(self._decoded(each))) for each in states)
+        return now is None or now != again or now == saved
 
     def rewind(self) -> None:
         """Give the stream the state that the run began with, which may hold a seed that it drew for itself."""
-        if self.initial and not self.is_in(self.initial):
+        if self.initial and self.state_if_any() != self.initial:
             self.set(self.initial)
 
     def load(self, state: bytes) -> None:
@@ -97,10 +89,9 @@ class Stateful:
         self._loaded, self._opening = state, None
 
     def set(self, state: bytes) -> None:
-        self._dataset.load_state_dict(self._decoded(state))
-        for _, held in objects.reachable({self._what: self._dataset}):
-            if hasattr(type(held), _BEGIN):
-                _apply_state_once(held)
+        self.wrapped.load_state_dict(self._decoded(state))
+        self.is_large = len(state) > LARGE_STATE_BYTES
+        hugging_face.apply_state_once(self.wrapped)
 
     def _open(self) -> tuple[Iterator[Any], tuple[int, bytes | None]]:
         items = iter(self._items)

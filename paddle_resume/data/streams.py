@@ -10,13 +10,14 @@ import paddle
 
 from paddle_resume.data import fetch, lane, seeking
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, DataResume, Source
+from paddle_resume.data.data_state import DataState
 from paddle_resume.data.fingerprints import warn_unrepeatable
-from paddle_resume.data.memory import Memory
 from paddle_resume.data.samplers import iterates_like
 from paddle_resume.data.seeking import Position, Stream
-from paddle_resume.data.stateful import Stateful, is_stateful
+from paddle_resume.data.stateful import Stateful
 from paddle_resume.errors import CheckpointError, IncompatibleCheckpointError
 from paddle_resume.state import rng
+from paddle_resume.state.objects import has_state
 
 
 class _Lanes(paddle.io.IterableDataset):
@@ -43,7 +44,7 @@ class _Lanes(paddle.io.IterableDataset):
 class StreamSource(Source):
     kind = "stream"
 
-    def __init__(self, loader: paddle.io.DataLoader, flags: Batching, seed: int, way: DataResume) -> None:
+    def __init__(self, loader: paddle.io.DataLoader, flags: Batching, seed: int, mode: DataResume) -> None:
         self._loader = loader
         self._lanes = max(loader.num_workers, 1)
         shard = loader.dataset
@@ -53,9 +54,9 @@ class StreamSource(Source):
         else:
             batching = Batching(loader.batch_size, drop_last=loader.drop_last)
         dataset = shard.dataset if sliced else shard
-        dataset = Stateful(dataset) if is_stateful(dataset) else dataset
-        self._stream = Stream(dataset, batching, sliced, flags.rank == 0, way)
-        self._collator = Memory(flags.rank, collator=loader.collate_fn)
+        dataset = Stateful(dataset) if has_state(dataset) else dataset
+        self._stream = Stream(dataset, batching, sliced, flags.rank == 0, mode)
+        self._collator = DataState(flags.rank, collator=loader.collate_fn)
         self._copies = 1 if sliced else flags.world_size  # how many different streams the ranks read
         # Where ranks read for themselves, their streams are alike just if the script seeded them alike.
         host = rng.HostState().plain()
@@ -136,7 +137,7 @@ class StreamSource(Source):
             position = cursor.order["lanes"][index]
             for samples, seed, changed in lane.batches(self._stream, reading, position, self._lane_seed(cursor, index)):
                 with rng.Private():
-                    batch, _, after = self._collator.around(partial(fetch.collate, self._loader, samples, seed))
+                    batch, _, after = self._collator.track(partial(fetch.collate, self._loader, samples, seed))
                 yield batch, changed | {"collator": after}
 
         return reading.repeats, collated()

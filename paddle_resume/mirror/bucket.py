@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from paddle_resume.errors import MirrorError
 from paddle_resume.log import logger
 from paddle_resume.mirror.address import Address, stays_inside
-from paddle_resume.redaction import HIDDEN, is_secret, redact_urls
+from paddle_resume.redaction import HIDDEN, is_secret, redact_text
 
 T = TypeVar("T")
 
@@ -104,9 +104,11 @@ class Bucket:
         signer = getattr(getattr(self._fs, "_s3", None), "_request_signer", None)
         # Not through the public properties, which would refresh temporary keys.
         held: dict[str, Any] = getattr(getattr(signer, "_credentials", None), "__dict__", {})
-        secrets = [value for name, value in held.items() if is_secret(name)]
-        secrets += [value for name, value in os.environ.items() if name.startswith(_SETTINGS) and is_secret(name)]
-        text = _IN_HEADERS.sub(HIDDEN, redact_urls(text))
+        secrets = [value for name, value in held.items() if is_secret(name, value)]
+        secrets += [
+            value for name, value in os.environ.items() if name.startswith(_SETTINGS) and is_secret(name, value)
+        ]
+        text = _IN_HEADERS.sub(HIDDEN, redact_text(text))
         for secret in sorted((each.strip() for each in secrets if isinstance(each, str)), key=len, reverse=True):
             text = text.replace(secret, HIDDEN) if secret else text
         return text

@@ -27,6 +27,8 @@ class ShardingIO:
     `extra_models` are further models by name, such as an average of the weights, whose tensors are saved too.
     """
 
+    _load_settles_rates = True
+
     def __init__(
         self,
         model: Any,
@@ -161,10 +163,7 @@ class ShardingIO:
                 clean_path(path), weights_only=weights_only, missing_ok=missing_ok, each_node=self._each_node
             )
         restored = loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)
-        if restored and not weights_only:
-            self._settle_rates()
+        if restored and not weights_only and self._load_settles_rates:
+            with ranks.together():
+                self._state.rates.settle()
         return restored
-
-    def _settle_rates(self) -> None:
-        with ranks.together():
-            self._state.rates.settle()

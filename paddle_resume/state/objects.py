@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import random
 import sys
@@ -28,7 +29,7 @@ _OPAQUE = (type, io.IOBase, paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Opt
 
 
 def reachable(
-    roots: Mapping[str, object], only: Callable[[object], bool] = lambda value: True
+    roots: Mapping[str, object], only: Callable[[object], bool] = lambda value: True, *, into_iterators: bool = False
 ) -> Iterator[tuple[str, Any]]:
     """Yield each object that the roots hold, the nearest first, with a path that is the same in every process."""
     queue = deque(roots.items())
@@ -38,8 +39,24 @@ def reachable(
         if id(value) not in seen and only(value):
             seen[id(value)] = value
             yield path, value
-            if len(queue) < MAX_OBJECTS:
-                queue.extend((f"{path}.{name}", each) for name, each in held(value) if type(each) not in _ATOMS)
+            if len(queue) < MAX_OBJECTS and not _is_list_of_atoms(value):
+                inside = [*held(value), *(_held_by_iterator(value) if into_iterators else ())]
+                queue.extend((f"{path}.{name}", each) for name, each in inside if type(each) not in _ATOMS)
+
+
+def _held_by_iterator(value: Any) -> Iterable[tuple[object, Any]]:
+    """Return a generator's local variables, or what an iterator such as map() reads from."""
+    is_builtin = type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
+    return enumerate(gc.get_referents(value)) if is_builtin else ()
+
+
+def _is_list_of_atoms(value: object) -> bool:
+    """Judge by the two ends, since looking at every token of a corpus takes seconds."""
+    return type(value) is list and len(value) > 2 and type(value[0]) in _ATOMS and type(value[-1]) in _ATOMS
+
+
+def has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def held(value: Any) -> Iterable[tuple[object, Any]]:

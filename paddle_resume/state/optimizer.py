@@ -39,7 +39,7 @@ class OptimizerState:
         self.names = {tensor.name: name for name, tensor in model_tensors.items()}
         self._all = sharding.parameters()
         self._unlisted = [] if sharding.stage else self._find_unlisted(model_tensors.values(), waiting)
-        self._all += self._unlisted
+        self._all = [*self._all, *self._unlisted]
         outside = [parameter for parameter in self._all if parameter.name not in self.names]
         self._outside = {f"outside_the_model.{index}": parameter for index, parameter in enumerate(outside)}
         self.names |= {parameter.name: name for name, parameter in self._outside.items()}

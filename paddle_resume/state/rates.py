@@ -43,6 +43,7 @@ class Rates:
         tables = {}
         for prefix, core in self._cores.items():
             tables[prefix] = vars(core)
+            tables[f"{prefix}clip."] = getattr(getattr(core, "_grad_clip", None), "__dict__", {})
             groups = getattr(core, "_param_groups", [])
             tables |= {f"{prefix}group{at}.": group for at, group in enumerate(groups) if isinstance(group, dict)}
             named = (parameter for parameter in flat_parameters(groups) if parameter.name in self._names)
@@ -64,7 +65,7 @@ class Rates:
         return float(self._cores[""].get_lr()) if self._cores else None
 
     def capture(self) -> dict[str, Any]:
-        start = self._at_start
+        start = {_RATE: None} | self._at_start  # None: it began as a scheduler
         now = {key: value for key, value in self._hyperparameters().items() if key in start}
         # The rate is always there, so that a resume can tell whether it is another.
         changed = {key: (start[key], value) for key, value in now.items() if value != start[key] or key == _RATE}
@@ -90,10 +91,12 @@ class Rates:
     def settle(self, *, has_new_flags: bool = False) -> RateChange:
         """Finish a load, once all that the schedulers' formulas read is restored."""
         saved, live = self._saved.get("hyperparameters") or {}, self._hyperparameters()
+        if saved.get(_RATE, (0,))[0] is None and _RATE not in live:
+            setattr(self._cores[""], _RATE, saved[_RATE][1])
         before = saved[_RATE][1] if _RATE in saved else None if _RATE in live else self._rate()
         kept = {key: pair for key, pair in saved.items() if live.get(key) in pair}
         self._set_hyperparameters({key: at_save for key, (_, at_save) in kept.items()})
-        self._at_start |= {key: at_start for key, (at_start, _) in kept.items()}
+        self._at_start |= {key: at_start for key, (at_start, _) in kept.items() if at_start is not None}
         is_new = _RATE not in kept
         for schedule, state in zip(self.schedules(), self._saved["schedulers"], strict=False):
             has_new_settings = schedule.settle(state, has_new_flags=has_new_flags)

@@ -11,7 +11,7 @@ from typing import Any
 from paddle.optimizer.lr import LRScheduler
 
 from paddle_resume.log import logger
-from paddle_resume.state import objects
+from paddle_resume.state import objects, rng
 
 # CosineAnnealingWarmRestarts leaves its place in the cycle out of its state_dict.
 _FORGOTTEN = ("T_cur", "T_i")
@@ -95,23 +95,45 @@ class Schedule:
             is_new, asks_formula = has_new_flags, saved["follows_formula"]
         if not (is_new or asks_formula):
             return False
-        rate = self._formula()
-        # An inner scheduler may hold a rate that the old settings gave.
-        if is_new and (rate is None or len(self._members()) > 1) and self._replay():
-            return True
+        saved_rate, undo = self.scheduler(), self.undo_point()
+        if not self._refit(may_replay=is_new):
+            if is_new:
+                logger.warning(
+                    f"New settings cannot be applied to the rate of {type(self.scheduler).__name__}, which builds on "
+                    f"its own past. It goes on from the saved {saved_rate:.3e}. To change that, set its last_lr in "
+                    "on_train_begin."
+                )
+        elif is_new and self.scheduler() != saved_rate and self._is_unaffected(saved):
+            undo()
+            return False
+        return is_new
+
+    def _refit(self, *, may_replay: bool) -> bool:
+        """Give the scheduler the rate that its present settings lead to. Return False if that cannot be known."""
+        with rng.Private():  # a formula may draw
+            rate = self._formula()
+            # An inner scheduler may hold a rate that the old settings gave.
+            if may_replay and (rate is None or len(self._members()) > 1) and self._replay():
+                return True
         if rate is not None:
             self.scheduler.last_lr = rate
-        elif is_new:
-            logger.warning(
-                f"New settings cannot be applied to the rate of {type(self.scheduler).__name__}, which builds on its "
-                f"own past. It goes on from the saved {self.scheduler():.3e}. To change that, set its last_lr in "
-                "on_train_begin."
-            )
-        return is_new
+        return rate is not None
+
+    def _is_unaffected(self, saved: Mapping[str, Any]) -> bool:
+        """Return True if the saved settings lead to the same rate, as when all that differs is a time stamp."""
+        if "numbers" not in saved or _progress(saved["numbers_at_start"]) != _progress(self._at_start):
+            return False
+        rate, undo = self.scheduler(), self.undo_point()
+        settings = {key: value for key, value in saved["numbers"].items() if not _is_progress(key)}
+        self._set_attributes(settings)
+        are_set = all(settings.get(key, value) == value for key, value in self._numbers().items())
+        is_same = are_set and self._refit(may_replay=True) and self.scheduler() == rate
+        undo()
+        return bool(is_same)
 
     def _merge_settings(self, at_start: Numbers, at_save: Numbers) -> bool:
         live = self._numbers()
-        settings = live.keys() - _progress(live).keys()
+        settings = {key for key in live if not _is_progress(key)}
         # By their text, so that NaN equals itself.
         kept = {key for key in settings if repr(live[key]) in (repr(at_start.get(key)), repr(at_save.get(key)))}
         self._set_attributes({key: at_save[key] for key in kept if key in at_save})
@@ -150,8 +172,12 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and type(value).__module__ in ("builtins", "numpy")
 
 
+def _is_progress(key: str) -> bool:
+    return key.rpartition(".")[2] in _PROGRESS
+
+
 def _progress(numbers: Mapping[str, Any]) -> Numbers:
-    return {key: value for key, value in numbers.items() if key.rpartition(".")[2] in _PROGRESS}
+    return {key: value for key, value in numbers.items() if _is_progress(key)}
 
 
 def _shape(state: Any) -> str:

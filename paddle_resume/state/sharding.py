@@ -9,7 +9,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
 
 from paddle_resume.errors import UnsupportedError, unsupported
 from paddle_resume.plan.places import Span
-from paddle_resume.state.wrappers import flat_parameters, model_chain, optimizer_chain
+from paddle_resume.state.wrappers import cores, flat_parameters, model_chain, optimizer_chain
 
 
 class Member(NamedTuple):
@@ -36,7 +36,7 @@ def _padded(parameter: paddle.Tensor, start: int, stop: int) -> Member:
 
 
 class Sharding:
-    """No sharding: the optimizer steps the parameters themselves."""
+    """By default, the optimizer steps the parameters themselves."""
 
     stage = 0
     degree = 1
@@ -72,6 +72,12 @@ class Sharding:
 
     def prepare_load(self) -> None:
         """Have the holders ready, and no copy of a weight that a load would leave stale."""
+
+
+class Unsharded(Sharding):
+    def parameters(self) -> list[paddle.Tensor]:
+        listed = (each for core in cores(self._wrapper).values() for each in flat_parameters(core._parameter_list))
+        return list({id(parameter): parameter for parameter in listed}.values())
 
 
 class NoOptimizer(Sharding):
@@ -294,4 +300,4 @@ def find(model: Any, optimizer: Any) -> Sharding:
         return SplitParam(layers["DygraphShardingOptimizerV2"], model, optimizer)
     if "DygraphShardingOptimizer" in layers:
         return Stage1(layers["DygraphShardingOptimizer"])
-    return NoOptimizer(model) if optimizer is None else Sharding(optimizer)
+    return NoOptimizer(model) if optimizer is None else Unsharded(optimizer)

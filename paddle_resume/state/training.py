@@ -4,10 +4,10 @@ from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from paddle_resume.errors import UnsupportedError
-from paddle_resume.log import logger
+from paddle_resume.log import logger, warn_inexact
 from paddle_resume.plan.layout import Layout
 from paddle_resume.state import layout, optimizer_extras, ranks, rng, schedules, sharding
-from paddle_resume.state.base_model import BaseModel
+from paddle_resume.state.adapter_base import AdapterBase
 from paddle_resume.state.extra_models import ExtraModel
 from paddle_resume.state.groups import AddedParameters
 from paddle_resume.state.model import ModelState, is_expert, is_parameter
@@ -32,7 +32,7 @@ class TrainingState:
         expert_rank = layout.expert_seat(self.sharding).rank
         self.places = Places(self.model, expert_rank)
         self.extra_models = [ExtraModel(name, each, expert_rank) for name, each in extra_models.items()]
-        self.base = BaseModel(self.model, self.sharding, self.places)
+        self.base = AdapterBase(self.model, self.sharding, self.places)
         self.rates = Rates(optimizer, lr_scheduler, {each.name: name for name, each in self.model.tensors().items()})
         # A rank may hold no expert.
         has_experts = any(ranks.gather(any(map(is_expert, self.model.tensors().values()))))
@@ -127,9 +127,9 @@ class TrainingState:
             optimizer.reset_gradients(None if without is None else [*without, *untrained])
         self.base.compare(saved["base_model"], was, self.layout)
         if was == self.layout and saved.get("summation_order") not in (None, self.sharding.summation_order()):
-            logger.warning(
-                "RESUME MAY NOT BE EXACT: stage 3 sums gradients in the order of Paddle's generated names, which "
-                "differ from the saved run's, so they will be rounded differently. Resume in a new process."
+            warn_inexact(
+                "stage 3 sums gradients in the order of Paddle's generated names, which "
+                "differ from the saved run's, so they will be rounded differently. Resume in a new process"
             )
 
     def _set_extras(self, optimizer: OptimizerState, saved: Mapping[str, Any], *, is_one_ranks: bool) -> None:

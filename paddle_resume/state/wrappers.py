@@ -26,11 +26,21 @@ def optimizer_chain(optimizer: Any) -> list[Any]:
 
 
 def cores(optimizer: Any) -> dict[str, Any]:
-    """Return the optimizers that hold state, by the prefix of their slots. LookAhead and its like hold a second."""
+    """Return the optimizers that hold state, by the prefix of their slots.
+
+    LookAhead and its like hold a second one, and a script's wrapper may hold several under any names.
+    """
     found: dict[str, Any] = {}
-    while optimizer is not None:
-        core = found["inner." * len(found)] = optimizer_chain(optimizer)[-1]
-        optimizer = vars(core).get("inner_optimizer")
+    waiting = [] if optimizer is None else [optimizer]
+    while waiting:
+        own = vars(core := optimizer_chain(waiting.pop(0))[-1])
+        held = [each for value in own.values() for each in (value if isinstance(value, list | tuple) else [value])]
+        optimizers = [each for each in held if isinstance(each, paddle.optimizer.Optimizer)]
+        if "_accumulators" not in own and optimizers:
+            waiting += optimizers
+        elif not any(core is each for each in found.values()):
+            found["inner." * len(found)] = core
+            waiting += filter(None, [own.get("inner_optimizer")])
     return found
 
 

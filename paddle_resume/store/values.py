@@ -25,6 +25,12 @@ class RawTensor(NamedTuple):
     data: bytes
 
 
+def _are_plain(items: list[Any]) -> bool:
+    """Return True if MessagePack takes all of these as they are, which spares a call for each."""
+    kinds = set(map(type, items))
+    return kinds.issubset(_PLAIN) or (kinds == {int} and -(2**63) <= min(items) <= max(items) < 2**64)
+
+
 def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None] = lambda value: None) -> bytes:
     """Encode `value`. `what` names it in errors, and `as_raw` recognises a framework's tensors."""
 
@@ -42,7 +48,11 @@ def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None
             return ["deque", [pack(item, depth + 1) for item in value], value.maxlen]
         for tag, kind in _SEQUENCES.items():
             if isinstance(value, kind):
-                return [tag, [pack(item, depth + 1) for item in value]]  # type: ignore[attr-defined]
+                items = list(value)  # type: ignore[call-overload]
+                return [
+                    tag,
+                    items if depth < MAX_DEPTH and _are_plain(items) else [pack(each, depth + 1) for each in items],
+                ]
         for tag, kind in _MAPPINGS.items():
             if isinstance(value, kind):
                 pairs = value.items()  # type: ignore[attr-defined]

@@ -60,6 +60,9 @@ class ResumeArguments:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if lineage.ancestor(cls, "TrainingArguments") and "__repr__" not in vars(cls):
+            # The one that @dataclass would generate shows credentials.
+            cls.__repr__ = ResumeArguments.__str__  # type: ignore[assignment,method-assign]
         # As a field of this class, it would override the default of a script whose host has the flag.
         if lineage.ancestor(cls, "TrainingArguments") and not hasattr(cls, _ASYNC):
             cls.__annotations__ = cls.__annotations__ | {_ASYNC: bool}
@@ -75,6 +78,10 @@ class ResumeArguments:
 
     def __str__(self) -> str:
         return super(ResumeArguments, redact(self)).__str__()
+
+    def to_dict(self) -> Any:
+        """Return the arguments as the reporters record them, without credentials."""
+        return super(ResumeArguments, redact(self)).to_dict()  # type: ignore[misc]
 
     def print_config(self, args: Any = None, key: str = "") -> None:
         super(ResumeArguments, redact(self)).print_config(redact(args), key)  # type: ignore[misc]

@@ -10,6 +10,7 @@ import paddle
 from paddle_resume import lineage
 from paddle_resume.errors import listed
 from paddle_resume.log import logger
+from paddle_resume.state.objects import has_state
 from paddle_resume.trainer.subclasses import PreferenceState
 
 EPOCH_EVENTS = ("on_epoch_begin", "on_epoch_end")
@@ -21,10 +22,6 @@ _COUNTER = "early_stopping_patience_counter"
 class _Keeper(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
-
-
-def has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def with_hook(trainer: Any, *events: str) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,24 +12,21 @@ from paddle_resume import lineage
 from paddle_resume.data.fingerprints import fingerprint
 from paddle_resume.data.stateful import encoded
 from paddle_resume.errors import listed
-from paddle_resume.log import logger
+from paddle_resume.log import warn_inexact
 from paddle_resume.state import objects, optimizer_extras
+from paddle_resume.state.objects import has_state
 from paddle_resume.state.wrappers import cores
 from paddle_resume.trainer import callbacks, flags, host
 from paddle_resume.trainer.trainer_io import TrainerIO
 
 _NAME = "trainer/caveats"
-_HEADLINE = "RESUME MAY NOT BE EXACT"
+_STOPWATCH = re.compile("time|elapsed|seconds|duration")
 _DETERMINISTIC = ("FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic")
 _WEIGHTS_CHANGED = {
     "on_train_begin": "which the resume fired again. To change them at the first start only, look at state.global_step",
     "on_epoch_end": "after batches that made no step, and a resume does those again on the changed weights",
     "on_save": "which comes after the checkpoint's state is taken. Change them in on_step_end",
 }
-
-
-def warn(cause: str) -> None:
-    logger.warning(f"{_HEADLINE}: {cause}.")
 
 
 @functools.cache
@@ -49,7 +47,8 @@ def _unsaved(owner: Any) -> dict[str, object]:
     kinds = (bool, int) if isinstance(owner, paddle.optimizer.Optimizer) else (bool, int, float)
     for name in _script_attributes(owner.__class__):
         if type(value := own.get(name)) in kinds:
-            found[name] = repr(value)
+            if not (type(value) is float and _STOPWATCH.search(name)):
+                found[name] = repr(value)
         elif objects.is_own_generator(value):
             found[name] = fingerprint(encoded(objects.generator_state(value)))
         elif name in own.get("_non_persistable_buffer_names_set", ()) and own["_buffers"].get(name) is not None:
@@ -75,7 +74,7 @@ class Caveats:
     def start(self) -> None:
         trainer = self._trainer
         owners = {f"model.{name}".rstrip("."): each for name, each in trainer.model.named_sublayers("", True)}
-        if not callbacks.has_state(trainer):
+        if not has_state(trainer):
             owners[type(trainer).__name__] = trainer
         if optimizer_extras.owner(trainer.optimizer) is None:
             owners |= {type(core).__name__: core for core in cores(trainer.optimizer).values()}
@@ -94,7 +93,7 @@ class Caveats:
     def _note(self, cause: str) -> None:
         if cause not in self._causes:
             self._causes.append(cause)
-            warn(cause)
+            warn_inexact(cause)
 
     @contextlib.contextmanager
     def watching_weights(self, event: str) -> Iterator[None]:
@@ -104,12 +103,12 @@ class Caveats:
         yield
         if suspects and self._io.digest() != before:
             cause = f"a callback ({listed(suspects)}) changed the weights in {event}, {_WEIGHTS_CHANGED[event]}"
-            (warn if event == "on_train_begin" else self._note)(cause)
+            (warn_inexact if event == "on_train_begin" else self._note)(cause)
 
     @contextlib.contextmanager
     def watching_on_save(self) -> Iterator[None]:
         """The weights are hashed at the first save only, since that takes as long as copying them."""
-        stateful = callbacks.named(filter(callbacks.has_state, callbacks.with_hook(self._trainer, "on_save")))
+        stateful = callbacks.named(filter(has_state, callbacks.with_hook(self._trainer, "on_save")))
         before = {name: fingerprint(callback.state_dict()) for name, callback in stateful.items()}
         with contextlib.nullcontext() if self._has_watched_a_save else self.watching_weights("on_save"):
             yield
@@ -120,14 +119,14 @@ class Caveats:
 
     def warn_at_resume(self, saved: Mapping[str, Any]) -> None:
         for cause in saved.get(_NAME, ()):
-            warn("".join(filter(str.isprintable, str(cause))))
+            warn_inexact("".join(filter(str.isprintable, str(cause))))
         args = self._trainer.args
         is_gpu = paddle.device.get_device().startswith("gpu") and paddle.is_compiled_with_cuda()
         if is_gpu and (off := [name for name, value in paddle.get_flags(list(_DETERMINISTIC)).items() if not value]):
-            warn(f"some GPU kernels round differently in each run. For the same bits, set {listed(off)} to 1")
+            warn_inexact(f"some GPU kernels round differently in each run. For the same bits, set {listed(off)} to 1")
         is_cut_short = host.flag(args, "max_evaluate_steps", -1) > 0 and not flags.is_never(args.evaluation_strategy)
         if is_cut_short and not args.dataloader_num_workers:
-            warn(
+            warn_inexact(
                 "--max_evaluate_steps leaves a thread reading the evaluation's data beside training. If that data "
                 "draws random numbers, set --dataloader_num_workers"
             )

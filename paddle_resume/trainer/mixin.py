@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import paddle
+
 from paddle_resume.data.inherited import Inherited, InheritedSampler
 from paddle_resume.data.samplers import DefaultSampler, has_length, in_order
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
@@ -71,6 +73,15 @@ class _Hooks(_AnyTrainer):
         """Log the arguments without their credentials. The host does this whenever a Trainer is made."""
         args, key = (self.args, "Training") if args is None else (args, key)
         super().print_config(redact(args), key)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> Any:
+        """Save as the host does, but keep credentials out of the training_args.bin that people publish."""
+
+        def save(original: Callable[..., Any], value: Any, *more: Any, **options: Any) -> Any:
+            return original(redact(value) if value is self.args else value, *more, **options)
+
+        with host.wrapped(paddle, "save", save):
+            return super().save_model(*args, **kwargs)
 
     def _get_train_sampler(self) -> Any:
         if self.train_dataset is None or not has_length(self.train_dataset):

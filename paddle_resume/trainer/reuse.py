@@ -15,8 +15,8 @@ _OF_THE_OPTIMIZER = re.compile(r"optim|weight_decay|max_grad_norm|adam_.*|bf16|f
 
 @dataclass(frozen=True)
 class _Made:
-    thing: Any
-    flags: Mapping[str, Any]  # at the time
+    instance: Any
+    flags: Mapping[str, Any]  # with which it was made
 
 
 class Reuse:
@@ -31,21 +31,25 @@ class Reuse:
     def create(self, trainer: Any, create: Callable[..., Any], num_training_steps: int) -> Any:
         """Stand in for create_optimizer_and_scheduler: make the scheduler anew if its flags have changed."""
         now, old = flags.recorded(trainer.args), trainer.lr_scheduler
-        is_the_trainers = self._scheduler is not None and self._scheduler.thing is old and self._steps is not None
+        is_the_trainers = self._scheduler is not None and self._scheduler.instance is old and self._steps is not None
         if is_the_trainers and (
             self._steps != num_training_steps or self._changed(self._scheduler, schedule.FLAGS, now)
         ):
             trainer.lr_scheduler = None
         result = create(num_training_steps=num_training_steps)
+        if trainer.lr_scheduler is None and old is not None:
+            # The script makes a scheduler only together with an optimizer.
+            trainer.lr_scheduler = old
+            logger.warning(f"This Trainer keeps the schedule that its first train() made for {self._steps} steps.")
         if trainer.lr_scheduler is not old:
             self._scheduler, self._steps = _Made(trainer.lr_scheduler, now), num_training_steps
             for core in cores(trainer.optimizer).values():
                 if old is not None and core._learning_rate is old:
                     core._learning_rate = trainer.lr_scheduler
-        elif self._scheduler is None or self._scheduler.thing is not old:
+        elif self._scheduler is None or self._scheduler.instance is not old:
             self._scheduler, self._steps = _Made(old, now), None
         optimizer = trainer.optimizer and optimizer_chain(trainer.optimizer)[-1]
-        if self._optimizer is None or self._optimizer.thing is not optimizer:
+        if self._optimizer is None or self._optimizer.instance is not optimizer:
             self._optimizer = _Made(optimizer, now)
 
         self.stale = self._changed(self._optimizer, _OF_THE_OPTIMIZER, now)
@@ -53,7 +57,7 @@ class Reuse:
         if self.stale:
             logger.warning(
                 f"The new value of {listed(f'--{name}' for name in self.stale)} has no effect, since this Trainer "
-                "keeps the optimizer of its first train(), and a scheduler that the script gave it. Make a new Trainer."
+                "keeps the optimizer of its first train(), and the script's own scheduler. Make a new Trainer."
             )
         return result
 

@@ -19,6 +19,3 @@ class Trainer(ResumeMixin, _StockTrainer):
 @dataclass
 class TrainingArguments(ResumeArguments, _StockArguments):
     """The host's TrainingArguments with the flags of `ResumeArguments`."""
-
-    # A generated text form would show credentials.
-    __repr__ = ResumeArguments.__str__

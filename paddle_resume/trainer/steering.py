@@ -11,7 +11,7 @@ import paddle
 from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.errors import SaveError, listed
-from paddle_resume.log import logger
+from paddle_resume.log import logger, warn_inexact
 from paddle_resume.state import ranks, rng
 from paddle_resume.trainer import arguments, best, callbacks, caveats, flags, host, kept_iterator, resume
 from paddle_resume.trainer.epoch_counters import EpochCounters
@@ -301,7 +301,7 @@ class Steering:
     def _go_back_to_mark(self, resumed: Resumed, mark: Mark) -> None:
         """The host carries the gradients of left-over batches into the next epoch: compute them again."""
         if ahead := self._tracker.ahead_of(mark):
-            caveats.warn(
+            warn_inexact(
                 f"the batches of an unfinished step are done again, but {listed(ahead)} cannot be put back to before "
                 "them. Save at the end of a step"
             )

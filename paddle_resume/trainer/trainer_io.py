@@ -8,12 +8,11 @@ from paddle_resume.state.rates import Rates
 class TrainerIO(ShardingIO):
     """Its loads leave the learning rate to be settled later, since a scheduler may read a callback's state."""
 
+    _load_settles_rates = False
+
     @property
     def rates(self) -> Rates:
         return self._state.rates
-
-    def _settle_rates(self) -> None:
-        """The Trainer calls `rates.settle` once the callbacks are restored."""
 
     def digest(self, *, weights_only: bool = True) -> int:
         """Return a hash of the tensors that this rank would save."""

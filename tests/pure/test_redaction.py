@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume.redaction import is_secret, redact, redact_urls
+from paddle_resume.redaction import is_secret, redact, redact_text
 
-SECRETS = (
-    "secret_key private_key access_key_id hf_token wandb_api_key aws_secret_access_key password bos_sk credentials"
-)
+SECRETS = "secret_key private_key access_key_id hf_token wandb_api_key aws_secret_access_key password"
+SECRETS += " bos_sk credentials hf_token_read api_key_prod dbpassword secret_key_base basic_auth"
 PLAIN = "text_key pad_token_id max_tokens tokenizer_name count_trained_tokens top_k mask task use_past_key_values"
 
 
@@ -39,16 +38,34 @@ def test_names_are_told_in_any_spelling(spell):
     ),
 )
 def test_no_url_keeps_a_credential(noise, url):
-    clean = redact_urls(url.format(f"hush{noise}hush"))
+    clean = redact_text(url.format(f"hush{noise}hush"))
     assert "hush" not in clean
     assert "example.org" in clean or "bucket/run" in clean
-    assert redact_urls(clean) == clean
+    assert redact_text(clean) == clean
 
 
-@pytest.mark.parametrize("text", ["hf://datasets/a/b@main", "data/part-?.json", "why?a=b", "me@example.org", "a/b:c"])
+@pytest.mark.parametrize(
+    "text", ["hf://datasets/a/b@main", "data/part-?x=1/*.json", "top_k=5", "why?a=b", "me@example.org", "a/b:c"]
+)
 def test_other_text_stays(text):
     assert redact(text) == text
     assert redact(Path(text)) == Path(text)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"azure_key": "hush-4f9a"},
+        {"https://me:hush@example.org/data": 0.3},
+        '{"model": "a", "api_key": "hush"}',
+        "A=1 HF_TOKEN=hush",
+        "https://example.org/#access_token=hush",
+        [("Authorization", "Bearer hush")],
+    ],
+    ids=str,
+)
+def test_a_credential_is_found_inside_a_value(value):
+    assert "hush" not in repr(redact(value))
 
 
 def test_nested_values_are_cleaned_in_a_copy():

@@ -131,9 +131,38 @@ def test_in_a_later_epoch_that_takes_workers_which_start_afresh(tmp_path):
     )
 
 
+def test_a_collator_that_changes_the_samples_that_a_dataset_keeps(tmp_path):
+    def doubling(samples):
+        for sample in samples:
+            sample["x"] *= 2
+        return data.collate(samples)
+
+    options = STEPS | {"data": lambda: list(map(data.sample, range(24))), "collate": doubling}
+    unbroken = run(tmp_path, **options)
+    assert_exact(run(tmp_path / "first", tmp_path / "checkpoint-4", **options), unbroken, 4)
+    assert warned(run(tmp_path / "second", tmp_path / "checkpoint-8", **options), CHANGED)
+
+
 def test_workers_states_cannot_be_dealt_out_anew(tmp_path):
     run(tmp_path, data=CountingWithState, **STEPS | WORKERS | {"max_steps": 4})
     assert warned(run(tmp_path, "auto", data=CountingWithState, **STEPS), "keep --dataloader_num_workers")
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_step_end"])
+def test_a_number_that_a_callback_sets_is_restored(tmp_path, event):
+    class Shifting(data.Points):
+        def __init__(self):
+            super().__init__()
+            self.shift = 0.0
+
+        def __getitem__(self, index):
+            return shifted(data.sample(index), self.shift)
+
+    def anneal(self, args, state, control, train_dataloader, **kwargs):
+        train_dataloader.dataset.shift = state.global_step // 4 / 10
+
+    callback = type("Anneal", (stock.TrainerCallback,), {event: anneal})
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, data=Shifting, callbacks=[callback], **STEPS)
 
 
 @pytest.mark.parametrize("reading", [{}, {"data": streams.Counted, "max_steps": 18}], ids=["map-style", "stream"])

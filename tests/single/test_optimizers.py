@@ -1,5 +1,8 @@
 """Optimizers that change as they run, or that add state of their own, resume exactly."""
 
+import random
+from types import SimpleNamespace
+
 import paddle
 import pytest
 from paddlenlp import trainer as stock
@@ -14,6 +17,45 @@ STEPS = {"max_steps": 9, "save_steps": 2}
 @pytest.mark.parametrize("kind", [Averaging, Anchored])
 def test_the_state_that_a_subclass_adds(tmp_path, kind):
     assert_exact_from_every_checkpoint(tmp_path, silently=True, optimizers=scheduled("cosine", kind=kind), **STEPS)
+
+
+class Pair:
+    """It is no Optimizer, holds two under names of its own, and keeps objects in its state_dict."""
+
+    def __init__(self, model, handle=None):
+        self.rng, self.stats, self.handle = random.Random(1), SimpleNamespace(steps=0), handle
+        body, head = model.layers[:4].parameters(), model.layers[4].parameters()
+        self.parts = [paddle.optimizer.AdamW(0.02, parameters=body), paddle.optimizer.Momentum(0.02, parameters=head)]
+        self.get_lr = self.parts[0].get_lr
+
+    def step(self):
+        self.stats.steps += 1
+        for part in self.parts[: 1 + (self.stats.steps % 3 == 1 or self.rng.random() < 0.5)]:
+            part.step()
+
+    def clear_grad(self):
+        for part in self.parts:
+            part.clear_grad()
+
+    def state_dict(self):
+        parts = [part.state_dict() for part in self.parts]
+        return {"parts": parts, "rng": self.rng, "stats": self.stats, "handle": self.handle}
+
+    def set_state_dict(self, state):
+        self.rng, self.stats = state["rng"], state["stats"]
+        for part, own in zip(self.parts, state["parts"], strict=True):
+            part.set_state_dict(own)
+
+
+def test_a_wrapper_of_several_optimizers(tmp_path):
+    options = STEPS | {"model": models.Smooth, "optimizers": lambda model: (Pair(model), None)}
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, **options)
+
+
+def test_an_entry_that_cannot_be_saved_is_named(tmp_path):
+    options = STEPS | {"model": models.Smooth, "optimizers": lambda model: (Pair(model, object()), None)}
+    run(tmp_path, **options)
+    assert warned(run(tmp_path, "auto", **options), "handle in the state_dict of Pair could not be saved")
 
 
 def test_a_count_that_a_subclass_keeps_out_of_its_state_dict_is_named(tmp_path):

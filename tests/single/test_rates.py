@@ -1,5 +1,7 @@
 """A save leaves the learning rate alone, a resume keeps it, and a new one applies from the first step."""
 
+import time
+
 import paddle
 import pytest
 from paddle.optimizer import lr
@@ -135,12 +137,32 @@ def halving(event, halve):
         (fixed(0.02), lambda optimizer, _: optimizer.set_lr(optimizer.get_lr() / 2)),
         (None, lambda _, scheduler: setattr(scheduler, "base_lr", scheduler.base_lr / 2)),
         (None, lambda optimizer, _: setattr(optimizer, "_weight_decay", optimizer._weight_decay / 2)),
+        (None, lambda optimizer, _: setattr(optimizer._grad_clip, "clip_norm", optimizer._grad_clip.clip_norm / 8)),
     ],
-    ids=["set_lr", "base_lr", "weight decay"],
+    ids=["set_lr", "base_lr", "weight decay", "clipping"],
 )
 def test_hyperparameters_that_a_callback_changes(tmp_path, optimizers, halve, event):
     options = STEPS | {"optimizers": optimizers, "callbacks": [halving(event, halve)], "save_steps": 3}
     assert_exact_from_every_checkpoint(tmp_path, silently=True, **options)
+
+
+def test_a_scheduler_that_a_callback_replaces_with_a_number(tmp_path):
+    def replace(optimizer, scheduler):
+        optimizer._learning_rate = 1.0
+        optimizer.set_lr(0.001)
+
+    fix = halving("on_step_end", replace)
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, **STEPS | {"callbacks": [fix]})
+
+
+def test_a_number_that_has_no_say_in_the_rate_is_no_new_setting(tmp_path):
+    def optimizers(model):
+        optimizer, scheduler = scheduled("cosine")(model)
+        scheduler.made_at = time.time()
+        return optimizer, scheduler
+
+    halve = halving("on_step_end", lambda _, scheduler: setattr(scheduler, "last_lr", scheduler.last_lr / 2))
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, optimizers=optimizers, **STEPS | {"callbacks": [halve]})
 
 
 def test_a_new_fixed_rate_wins_over_one_that_a_callback_had_set(tmp_path):
@@ -162,6 +184,20 @@ def test_a_trainer_that_is_used_again_takes_a_new_rate_and_a_new_length(tmp_path
     used.trainer.train(tmp_path / "checkpoint-8")
     assert rates(used, after=8) == rates(expected)
     assert_same_tensors(weights_of(used.trainer.model), expected.weights)
+
+
+def test_it_says_so_if_its_script_makes_no_second_scheduler(tmp_path):
+    class Once(Trainer):
+        def create_optimizer_and_scheduler(self, num_training_steps):
+            if self.optimizer is None:
+                super().create_optimizer_and_scheduler(num_training_steps)
+
+    used = run(tmp_path, trainer=Once, **STEPS)
+    used.trainer.args.max_steps = 14
+    with warnings_into(used.warnings):
+        used.trainer.train("auto")
+    assert used.trainer.state.global_step == 14
+    assert warned(used, "keeps the schedule", "12 steps")
 
 
 def test_it_names_the_flags_that_its_optimizer_cannot_take(tmp_path, log):

@@ -26,7 +26,10 @@ def test_credentials_stay_out_of_files_and_logs(tmp_path, log):
     logging.getLogger("PaddleNLP").setLevel(logging.DEBUG)
     options = {"arguments": WithSecrets, "model": models.llama, "data": data.Tokens}
     run(tmp_path / "out", max_steps=1, **options)
-    args = run(tmp_path / "out", "auto", max_steps=2, corpus="s3://me:hush@other", **options).trainer.args
+    options |= {"report_to": "visualdl", "logging_dir": str(tmp_path / "reports")}
+    trainer = run(tmp_path / "out", "auto", max_steps=2, corpus="s3://me:hush@other", **options).trainer
+    trainer.save_model(str(tmp_path / "model"))
+    args = trainer.args
     args.print_config()
     last = tmp_path / "out/checkpoint-2"
     command = [
@@ -41,8 +44,10 @@ def test_credentials_stay_out_of_files_and_logs(tmp_path, log):
     ]
     subprocess.run(command, check=True, timeout=60)
 
+    assert (tmp_path / "model/training_args.bin").exists()
+    assert any(b"text_key" in path.read_bytes() for path in tmp_path.glob("reports/*"))
     assert any("text_key" in line for line in log)
-    assert [line for line in [*log, str(args)] if "hush" in line] == []
+    assert [line for line in [*log, str(args), repr(args)] if "hush" in line] == []
     assert [path for path in tmp_path.rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
     saved = paddle.load(str(tmp_path / "export/training_args.bin"))
     assert (saved.text_key, saved.storage, saved.corpus) == ("content", {"region": "north"}, "s3://***@other")

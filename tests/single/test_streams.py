@@ -1,9 +1,12 @@
 """A stream resumes exactly, whatever its state_dict leaves out, and quickly if that leaves out nothing."""
 
 import itertools
+import queue
+import threading
 import time
 from functools import partial
 
+import datasets
 import pytest
 from paddlenlp import trainer as stock
 
@@ -37,7 +40,59 @@ def test_streams_that_hold_samples_back(tmp_path, stream, options):
     assert_exact_from_every_checkpoint(tmp_path, silently=True, data=stream, **STEPS | options)
 
 
-def test_such_a_stream_resumes_again_and_again(tmp_path):
+def rare_source():
+    rare = streams.table(40, first=1000).shuffle(seed=1, buffer_size=9)
+    return streams.Rows(datasets.interleave_datasets([streams.table(900), rare], [0.98, 0.02], seed=3))
+
+
+class KeepsItsIterator(streams.Packer):
+    def __init__(self):
+        super().__init__(900)
+        self.items = super().__iter__()
+
+    def __iter__(self):
+        return self.items
+
+
+class ReadsAhead(streams.Counted):
+    def __iter__(self):
+        ready = queue.Queue(5)
+        items = super().__iter__()
+        threading.Thread(target=lambda: [ready.put(item) for item in items], daemon=True).start()
+        return iter(ready.get, None)
+
+
+@pytest.mark.parametrize("stream", [rare_source, KeepsItsIterator, partial(ReadsAhead, 900)])
+def test_streams_on_which_a_trial_proves_nothing_or_cannot_be_undone(tmp_path, stream):
+    assert_exact_from_every_checkpoint(
+        tmp_path, silently=True, data=stream, **STEPS | {"max_steps": 70, "save_steps": 13}
+    )
+
+
+class Document:
+    def __init__(self, sample):
+        self.sample = sample
+
+    def __getitem__(self, key):
+        return self.sample[key]
+
+    def __iter__(self):
+        return iter(self.sample)
+
+
+@pytest.mark.parametrize("wrap", [Document, lambda sample: sample | {"id": 1 << 100}], ids=["object", "large number"])
+def test_samples_of_any_kind_are_told_apart(tmp_path, wrap):
+    class Wrapping(streams.Buffered):
+        def __iter__(self):
+            return map(wrap, super().__iter__())
+
+    def collate(samples):
+        return data.collate([{key: sample[key] for key in ("x", "labels", "index")} for sample in samples])
+
+    assert_exact_from_every_checkpoint(tmp_path, every=2, silently=True, data=Wrapping, collate=collate, **STEPS)
+
+
+def test_a_packer_resumes_again_and_again(tmp_path):
     options = STEPS | {"data": streams.Packer, "lr_scheduler_type": "constant", "save_steps": 1}
     unbroken = run(tmp_path / "unbroken", **options)
     run(tmp_path / "out", **options | {"max_steps": 9})
@@ -95,10 +150,26 @@ class Timed(streams.Counted):
         return super().state_dict() | {"at": time.perf_counter_ns()}
 
 
+class Stopwatch(streams.Counted):
+    count = 0
+
+    def indices(self):
+        for index in super().indices():
+            self.count += 1
+            yield index
+
+    def __iter__(self):
+        self.began = time.perf_counter()
+        return super().__iter__()
+
+    def state_dict(self):
+        return super().state_dict() | {"began": self.began}
+
+
 @pytest.mark.parametrize(
     "stream",
-    [partial(streams.Counted, 900), streams.Counted, Timed, lambda: streams.Rows(streams.table(900))],
-    ids=["one epoch", "many epochs", "with the time", "Hugging Face"],
+    [partial(streams.Counted, 900), streams.Counted, Timed, Stopwatch, lambda: streams.Rows(streams.table(900))],
+    ids=["one epoch", "many epochs", "with the time", "with statistics", "Hugging Face"],
 )
 def test_with_a_complete_state_a_later_resume_reads_no_more(tmp_path, stream):
     options = STEPS | {"data": stream, "max_steps": 200, "save_steps": 14, "logging_steps": 100}
@@ -134,21 +205,46 @@ def test_a_change_that_a_callback_makes_to_the_state_needs_no_replay(tmp_path):
     assert not resumed.warnings
 
 
-def test_a_replay_can_be_forced_where_the_check_cannot_see_what_is_missing(tmp_path):
-    class Distinct(streams.Counted):
-        """The first samples come again at the end, and are dropped then."""
+class Distinct(streams.Counted):
+    """The first samples come again at the end, and are dropped then."""
 
-        def __iter__(self):
-            seen = set()
+    kind = set
+
+    def __iter__(self):
+        def unseen():
+            seen = self.kind()
             for index in self.indices():
                 if index % 56 not in seen:
-                    seen.add(index % 56)
-                    yield data.sample(index % 56)
+                    seen.update({index % 56: None})
+                    yield index % 56
 
-    options = STEPS | {"data": Distinct, "save_steps": 12}
+        return map(data.sample, unseen())
+
+
+class Sprinkled(streams.Counted):
+    """Every 50th sample comes from a second source."""
+
+    def __init__(self):
+        super().__init__(900)
+        self.second = 1000
+
+    def __iter__(self):
+        for index in self.indices():
+            self.second += index % 50 == 0
+            yield data.sample(index if index % 50 else self.second)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stream", [Distinct, Sprinkled])
+def test_memory_that_the_last_batches_do_not_show(tmp_path, stream, workers):
+    options = STEPS | {"data": stream, "save_steps": 12, "dataloader_num_workers": workers}
+    assert_exact_from_every_checkpoint(tmp_path, silently=True, **options)
+
+
+def test_a_replay_can_be_forced_where_no_check_can_see_what_is_missing(tmp_path):
+    options = STEPS | {"data": type("InADict", (Distinct,), {"kind": dict}), "save_steps": 12}
     unbroken = run(tmp_path, **options)
     assert_exact(run(tmp_path / "a", tmp_path / "checkpoint-12", data_resume="replay", **options), unbroken, 12)
-    assert run(tmp_path / "b", tmp_path / "checkpoint-12", **options).batches != unbroken.batches[12:]
     with pytest.raises(CheckpointError, match="auto, replay or state"):
         run(tmp_path, data_resume="always")
 

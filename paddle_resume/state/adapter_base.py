@@ -13,7 +13,7 @@ from paddle_resume.state.sharding import Sharding
 from paddle_resume.state.tensors import code_of, digest, elements, host_bytes
 
 
-class BaseModel:
+class AdapterBase:
     def __init__(self, model: ModelState, sharding: Sharding, places: Places) -> None:
         self._model = model
         self._sharding = sharding
