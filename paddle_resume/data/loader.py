@@ -58,6 +58,7 @@ class ResumableLoader:
         self._source = source
         self._epoch = 0
         self._open: tuple[Batches, tuple[Any, Cursor]] | None = None  # an epoch that `reopen` has entered
+        self._is_at_cursor = False  # the data stands right after the cursor's batch, and has not been read ahead
 
     def check(self, cursor: Cursor, dataset_length: int | None, *, epoch_over: bool) -> None:
         """Raise unless this data can go on from a saved cursor."""
@@ -111,7 +112,7 @@ class ResumableLoader:
 
     def place(self, *, large_too: bool = True) -> Cursor:
         """Return the cursor as a checkpoint is to hold it. Without a large state, a resume may have to replay."""
-        return self._source.completed(self.cursor, large_too=large_too)
+        return self._source.completed(self.cursor, large_too=large_too) if self._is_at_cursor else self.cursor
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -132,7 +133,7 @@ class ResumableLoader:
         batches = self._source.batches(self.cursor)
         if tail.fills(self.cursor, self.batching):
             batches = tail.filled(batches, self.cursor, self.batching)
-        first = next(batches, None)
+        first, self._is_at_cursor = next(batches, None), False
         if first is None:
             self.cursor = replace(self.cursor, exhausted=True)
         else:
@@ -153,6 +154,7 @@ class ResumableLoader:
         try:
             while item:
                 batch, self.cursor = item
+                self._is_at_cursor = True
                 yield batch
                 item = next(batches, None)  # type: ignore[assignment]
             self.cursor = replace(self.cursor, exhausted=True)

@@ -92,6 +92,14 @@ def test_a_datasets_state_and_its_own_generators_are_restored(tmp_path, dataset,
     assert_exact_from_every_checkpoint(tmp_path, silently=True, data=dataset, **STEPS | options)
 
 
+def test_the_batch_that_a_resume_reads_ahead_is_not_in_its_next_checkpoint(tmp_path):
+    # The step after the first resume is the left-over one, which the second resume does again.
+    options = STEPS | {"data": CountingWithState, "sampler": "paddle", "gradient_accumulation_steps": 4}
+    unbroken = run(tmp_path / "a", **options | {"save_steps": 1})
+    run(tmp_path / "b", tmp_path / "a/checkpoint-1", **options | {"save_strategy": "epoch"})
+    assert_exact(run(tmp_path / "c", tmp_path / "b/checkpoint-1", **options), unbroken, 1)
+
+
 @pytest.mark.parametrize("options", [{}, {"save_strategy": "epoch"}, WORKERS | {"save_steps": 8}], ids=str)
 def test_a_large_state_is_not_taken_at_every_batch(tmp_path, options):
     class Large(CountingWithState):

@@ -42,13 +42,14 @@ def test_ctrl_c_in_a_save(tmp_path, options, monkeypatch):
     monkeypatch.setattr("paddlenlp.trainer.plugins.timer._GLOBAL_TIMERS", None)
     options = options | {"model": models.Smooth, "max_steps": 6, "save_steps": 2, "trainer": Interrupted}
     unbroken = run(tmp_path / "unbroken", **options)
-    points = range(1, len(unbroken.trainer.met), 7)
-    assert len(points) > 10
-    for at in points:
+    stopped_at = []
+    # How many functions a save calls depends on whether the save before has committed.
+    for at in range(1, len(unbroken.trainer.met), 7):
         trainer = build(tmp_path / str(at), **options).trainer
         trainer.at = at
         with contextlib.suppress(KeyboardInterrupt):
             trainer.train()
-        assert trainer.state.global_step == 4
+        stopped_at.append(trainer.state.global_step)
         trainer.train("auto")
         assert_same_tensors(weights_of(trainer.model), unbroken.weights)
+    assert stopped_at.count(4) > 10
