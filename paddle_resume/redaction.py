@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from argparse import Namespace
 from collections.abc import Mapping
@@ -28,11 +29,17 @@ _URL_QUERY = re.compile(r"(://[^\s\"'?]*\?)(?:[\w.%-]+=[^\s\"']*|[\w%-]{4,}(?![^
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)(=["']?|["']\s*:\s*["'])([^\s"'&,;]+)""")
 
 
+@functools.lru_cache(4096)
+def _kind_of(name: str) -> tuple[bool, bool]:
+    """Return whether the name is that of a credential, and whether it is that of a key. Every save asks again."""
+    words = _WORD_BREAK.sub("_", name).lower()
+    return bool(_SECRET_NAME.search(words)), bool(_KEY_NAME.search(words))
+
+
 def is_secret(name: object, value: object = None) -> bool:
     """Return True if a flag or a variable of this name holds a credential, whatever its letter case."""
-    words = _WORD_BREAK.sub("_", str(name)).lower()
-    is_odd_key = _KEY_NAME.search(words) and isinstance(value, str) and not _PLAIN_WORD.fullmatch(value)
-    return bool(_SECRET_NAME.search(words) or is_odd_key)
+    is_credential, is_key = _kind_of(str(name))
+    return is_credential or (is_key and isinstance(value, str) and not _PLAIN_WORD.fullmatch(value))
 
 
 def redact_text(text: str) -> str:
@@ -41,6 +48,8 @@ def redact_text(text: str) -> str:
     def assignment(match: re.Match[str]) -> str:
         return match[1] + match[2] + HIDDEN if is_secret(match[1], match[3]) else match[0]
 
+    if ":" not in text and "=" not in text:
+        return text
     return _ASSIGNMENT.sub(assignment, _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, text)))
 
 
@@ -49,6 +58,8 @@ def redact(value: Any, holders: tuple[int, ...] = ()) -> Any:
 
     A secret entry of a mapping is left out, and a secret attribute of a dataclass or a namespace becomes None.
     """
+    if value is None or type(value) in (bool, int, float):
+        return value
     if id(value) in holders or len(holders) > _MAX_DEPTH:
         return None
     holders = (*holders, id(value))

@@ -98,10 +98,12 @@ def host_bytes(tensor: paddle.Tensor) -> Bytes:
     return data if tensor.size > SMALL else data.copy()
 
 
-def digest(tensors: Iterable[paddle.Tensor]) -> int:
+def digest(tensors: Iterable[paddle.Tensor], *, sampled: bool = False) -> int:
+    """Hash all bytes, or with `sampled` every 509th of a large tensor, which meets each row and each column."""
     hashed = xxhash.xxh3_64()
     for tensor in tensors:
-        hashed.update(host_bytes(tensor).data)
+        data = host_bytes(tensor)
+        hashed.update(data[::509].tobytes() if sampled and tensor.size > SMALL else data.data)
     return hashed.intdigest()
 
 

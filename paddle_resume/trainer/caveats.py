@@ -99,15 +99,15 @@ class Caveats:
     def watching_weights(self, event: str) -> Iterator[None]:
         """Hash the weights around an event, if a callback of the script takes it."""
         suspects = callbacks.named(callbacks.with_hook(self._trainer, event))
-        before = self._io.digest() if suspects else None
+        before = self._io.sample_weights() if suspects else None
         yield
-        if suspects and self._io.digest() != before:
+        if suspects and self._io.sample_weights() != before:
             cause = f"a callback ({listed(suspects)}) changed the weights in {event}, {_WEIGHTS_CHANGED[event]}"
             (warn_inexact if event == "on_train_begin" else self._note)(cause)
 
     @contextlib.contextmanager
     def watching_on_save(self) -> Iterator[None]:
-        """The weights are hashed at the first save only, since that takes as long as copying them."""
+        """The weights are watched at the first save only, since they may have to be copied from a device."""
         stateful = callbacks.named(filter(has_state, callbacks.with_hook(self._trainer, "on_save")))
         before = {name: fingerprint(callback.state_dict()) for name, callback in stateful.items()}
         with contextlib.nullcontext() if self._has_watched_a_save else self.watching_weights("on_save"):

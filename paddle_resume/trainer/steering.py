@@ -264,13 +264,13 @@ class Steering:
         """
         trainer, io = self._trainer, self._io
         is_taken = bool(callbacks.with_hook(trainer, "on_epoch_begin"))
-        before, put_rates_back = is_taken and io.digest(weights_only=False), io.rates.undo_point()
+        before, put_rates_back = is_taken and io.digest(), io.rates.undo_point()
         self._counters.restore(resumed.extra, at_begin=True)
         reached, trainer.state.epoch = trainer.state.epoch, resumed.progress.epoch_at_begin
         self._fire("on_epoch_begin")
         trainer.state.epoch = reached
         put_rates_back()
-        if any(ranks.gather(is_taken and io.digest(weights_only=False) != before)):
+        if any(ranks.gather(is_taken and io.digest() != before)):
             resume.reload(trainer, io, resumed)
 
     def _ask_for_owed(self) -> bool:

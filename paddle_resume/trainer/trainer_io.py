@@ -14,7 +14,11 @@ class TrainerIO(ShardingIO):
     def rates(self) -> Rates:
         return self._state.rates
 
-    def digest(self, *, weights_only: bool = True) -> int:
-        """Return a hash of the tensors that this rank would save."""
-        lives = self._state.tensors(self._state.optimizer_state(), weights_only=weights_only)
+    def digest(self) -> int:
+        """Return a hash of all tensors that this rank would save."""
+        lives = self._state.tensors(self._state.optimizer_state(), weights_only=False)
         return tensors.digest(live.tensor for live in lives)
+
+    def sample_weights(self) -> int:
+        """Return a hash of a sample of this rank's weights, which is quick enough to decide on a warning."""
+        return tensors.digest((live.tensor for live in self._state.weights()), sampled=True)

@@ -128,6 +128,18 @@ def test_weights_that_a_callback_changes_where_a_resume_cannot_follow_are_named(
     assert warned(run(tmp_path, "auto", **options), INEXACT, f"Shrink) changed the weights in {event}")
 
 
+def test_so_is_a_change_to_one_row_of_a_large_weight(tmp_path):
+    class Resets(stock.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            values = model.layers[0].weight.numpy()
+            values[2] = 0
+            model.layers[0].weight.set_value(values)
+
+    options = {"model": models.Wide, "max_steps": 2, "save_steps": 2, "callbacks": [Resets]}
+    run(tmp_path, **options)
+    assert warned(run(tmp_path, "auto", **options), INEXACT, "changed the weights in on_train_begin")
+
+
 def test_what_is_drawn_after_a_save_does_not_reach_training(tmp_path):
     class Draws(stock.TrainerCallback):
         def on_save(self, args, state, control, **kwargs):
