@@ -68,6 +68,10 @@ def test_a_credential_is_found_inside_a_value(value):
     assert "hush" not in repr(redact(value))
 
 
+def test_each_url_of_a_list_is_cleaned_by_itself():
+    assert redact("s3://a:hush@one/x,s3://two:80/y,s3://b:hush@three") == "s3://***@one/x,s3://two:80/y,s3://***@three"
+
+
 def test_nested_values_are_cleaned_in_a_copy():
     def made():
         inner = {"Token": "hush", "urls": ["https://hush@example.org"], "depth": 3}
