@@ -23,10 +23,10 @@ _SECRET_NAME = re.compile(
 _KEY_NAME = re.compile(r"(^|_)key(_id)?$")
 _PLAIN_WORD = re.compile(r"[^\W\d]{0,24}([./][^\W\d]{1,24})*")
 
-# These two match what follows "://".
 # A secret key may hold a slash. A path may hold an @, but then no colon comes before the first slash.
-_URL_USER = re.compile(r"^([^\s\"'/:]*:[^\s\"]*|[^\s\"'/]*)(?=@)")
-_URL_QUERY = re.compile(r"^([^\s\"'?]*\?)(?:[\w.%-]+=[^\s\"']*|[\w%-]{4,}(?![^\s\"']))")
+# The bounds keep a long list of URLs from taking quadratic time.
+_URL_USER = re.compile(r"""(?<=://)([^\s"'/:]{0,512}:(?:(?![,;]\w+://)[^\s"]){0,512}|[^\s"'/]{0,512})(?=@)""")
+_URL_QUERY = re.compile(r"""(://[^\s"'?]{0,2048}\?)(?:[\w.%-]+=[^\s"']*|[\w%-]{4,}(?![^\s"']))""")
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)(=["']?|["']\s*:\s*["'])([^\s"'&,;]+)""")
 
 
@@ -51,9 +51,7 @@ def redact_text(text: str) -> str:
 
     if ":" not in text and "=" not in text:
         return text
-    first, *urls = text.split("://")
-    clean = (_URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, url, count=1), count=1) for url in urls)
-    return _ASSIGNMENT.sub(assignment, "://".join([first, *clean]))
+    return _ASSIGNMENT.sub(assignment, _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, text)))
 
 
 def redact(value: Any, holders: tuple[int, ...] = ()) -> Any:
