@@ -29,6 +29,13 @@ _WEIGHTS_CHANGED = {
 }
 
 
+def _deterministic_flags_off() -> list[str]:
+    with contextlib.suppress(ValueError):  # only builds for GPUs have these flags
+        if paddle.device.get_device().startswith("gpu"):
+            return [name for name, value in paddle.get_flags(list(_DETERMINISTIC)).items() if not value]
+    return []
+
+
 @functools.cache
 def _script_attributes(kind: type[Any]) -> frozenset[str]:
     """Return the attributes that the script's classes among the bases of `kind` use, and no library's class does."""
@@ -121,8 +128,7 @@ class Caveats:
         for cause in saved.get(_NAME, ()):
             warn_inexact("".join(filter(str.isprintable, str(cause))))
         args = self._trainer.args
-        is_gpu = paddle.device.get_device().startswith("gpu") and paddle.is_compiled_with_cuda()
-        if is_gpu and (off := [name for name, value in paddle.get_flags(list(_DETERMINISTIC)).items() if not value]):
+        if off := _deterministic_flags_off():
             warn_inexact(f"some GPU kernels round differently in each run. For the same bits, set {listed(off)} to 1")
         is_cut_short = host.flag(args, "max_evaluate_steps", -1) > 0 and not flags.is_never(args.evaluation_strategy)
         if is_cut_short and not args.dataloader_num_workers:

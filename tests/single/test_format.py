@@ -6,10 +6,12 @@ The folder of each of RUNS holds a checkpoint, and the last one of the same unbr
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from paddle_resume import get_last_checkpoint
+from paddle_resume.data.fingerprints import fingerprint
 from paddle_resume.store.manifest import FORMAT_VERSION
 from tests.kit import data, models
 from tests.kit.files import saved_tensors
@@ -68,3 +70,9 @@ def test_a_released_checkpoint_of_boxes_spans_and_master_weights_loads_whole(tmp
     resumed = train(tmp_path, LAYOUTS["one process"], folder, data=partial(data.Points, 60), **options)
     assert_same_tensors(whole([resumed], "start"), load_file(folder / "whole.safetensors"))
     assert [step for step, *_ in resumed.steps] == [3, 4]
+
+
+def test_fingerprints_stay_as_checkpoints_hold_them():
+    """With another hash, every resume of such a checkpoint would take its data for other data."""
+    sample = {"ids": np.arange(6, dtype="int32").reshape(2, 3), "text": "a", "tags": {"x", "y"}, "weight": 0.5}
+    assert fingerprint([sample]) == 15069049343027446084

@@ -7,11 +7,13 @@ import pytest
 from paddlenlp import trainer as stock
 
 from paddle_resume import Trainer
+from paddle_resume.trainer.caveats import Caveats
 from tests.kit import data, models, preferences
 from tests.kit.runs import (
     assert_exact,
     assert_exact_from_every_checkpoint,
     assert_same_tensors,
+    build,
     run,
     warned,
     warnings_into,
@@ -196,6 +198,14 @@ def test_so_is_an_evaluation_that_is_cut_short_without_workers(tmp_path):
     options = STEPS | {"evaluation_strategy": "steps", "eval_steps": 100, "max_evaluate_steps": 1}
     run(tmp_path, **options)
     assert warned(run(tmp_path, "auto", **options), INEXACT, "--max_evaluate_steps")
+
+
+def test_so_are_a_gpus_kernels_that_are_not_deterministic(tmp_path, monkeypatch, log):
+    caveats = Caveats(build(tmp_path).trainer, None)
+    monkeypatch.setattr(paddle.device, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(paddle, "get_flags", lambda names: {name: "cudnn" in name for name in names})
+    caveats.warn_at_resume({})
+    assert sum(INEXACT in line and "set FLAGS_embedding_deterministic to 1" in line for line in log) == 1
 
 
 @pytest.mark.parametrize("rows", [slice(5, 6), slice(-1, None)], ids=["a middle row", "the last row"])
