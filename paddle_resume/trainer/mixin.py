@@ -188,7 +188,7 @@ def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args:
         scaler=trainer.scaler if trainer.do_grad_scaling else None,
         timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
         save_on_each_node=trainer.args.save_on_each_node,
-        extra_models=trainer.extra_models(),
+        extra_models=subclasses.declared_models(trainer),
     )
     host.before_loop(trainer)
     schedule.reset(trainer.lr_scheduler)

@@ -15,6 +15,11 @@ def extra_models(trainer: Any) -> dict[str, Any]:
     return {}
 
 
+def declared_models(trainer: Any) -> dict[str, Any]:
+    """Call the Trainer's extra_models method, past any attribute that a script has given the same name."""
+    return dict(type(trainer).extra_models(trainer))
+
+
 class PreferenceState:
     """The count that times the updates of DPO's reference model, and the metrics that wait for the next log line."""
 

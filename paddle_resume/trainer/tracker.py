@@ -13,7 +13,7 @@ from paddle_resume.state import ranks, rng
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.objects import has_state
 from paddle_resume.state.tensors import SMALL
-from paddle_resume.trainer import host
+from paddle_resume.trainer import host, subclasses
 from paddle_resume.trainer.progress import Mark, Owed, Progress, Queue
 
 # The host sets these anew for each run and rank.
@@ -148,8 +148,9 @@ class Tracker:
         """Name the state that forward passes may change, and that `go_to_mark` cannot put back."""
         trainer = self._trainer
         buffers = self._model.running_values() if mark.generators else {}
+        models = subclasses.declared_models(trainer)
         own = [f"the state of {type(trainer).__name__}"] if has_state(trainer) else []
-        return [*(name for name in buffers if name not in mark.running_values), *trainer.extra_models(), *own]
+        return [*(name for name in buffers if name not in mark.running_values), *models, *own]
 
     def go_to_mark(self, saved: Progress, mark: Mark) -> Callable[[], None]:
         """Undo what the batches of an unfinished step did. Returns a function that goes back to the save."""
