@@ -9,10 +9,8 @@ import numpy as np
 import paddle
 import xxhash
 
-from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import as_raw, digest
-from paddle_resume.store import values
+from paddle_resume.state.tensors import digest, encoded
 
 UNKNOWN = 0
 _DATA = (int, float, str, bytes, list, tuple, dict, np.ndarray, np.generic, paddle.Tensor)
@@ -42,9 +40,8 @@ def fingerprint(value: object) -> int:
     for encoder in _ENCODERS:
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError):
             return xxhash.xxh3_64_intdigest(encoder.encode(value))
-    with contextlib.suppress(SaveError):  # this takes integers of any size
-        return xxhash.xxh3_64_intdigest(values.encode(value, "a sample", as_raw))
-    return UNKNOWN
+    # This encoding is slower, and takes integers of any size.
+    return xxhash.xxh3_64_intdigest(data) if (data := encoded(value)) else UNKNOWN
 
 
 def warn_unrepeatable(what: str) -> None:

@@ -13,10 +13,9 @@ from paddle_resume.data.cursor import DataResume
 from paddle_resume.data.data_state import DataState
 from paddle_resume.data.fingerprints import fingerprint
 from paddle_resume.data.replay import progress
-from paddle_resume.data.stateful import encoded
 from paddle_resume.log import logger
 from paddle_resume.state import objects, rng
-from paddle_resume.state.tensors import from_raw
+from paddle_resume.state.tensors import encoded, from_raw
 from paddle_resume.store import values
 
 # What a checkpoint records of a reader's last batch. The keys:

@@ -21,10 +21,11 @@ from paddle_resume.data import hugging_face
 from paddle_resume.data.cursor import Batching, DataResume
 from paddle_resume.data.fingerprints import UNKNOWN, fingerprint
 from paddle_resume.data.replay import progress, too_short
-from paddle_resume.data.stateful import Stateful, encoded
+from paddle_resume.data.stateful import Stateful
 from paddle_resume.data.traces import Traces
 from paddle_resume.log import logger
 from paddle_resume.state import objects, rng
+from paddle_resume.state.tensors import encoded
 from paddle_resume.store import values
 
 # A position in a stream. The keys that are set:

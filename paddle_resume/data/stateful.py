@@ -8,20 +8,12 @@ from typing import Any
 
 from paddle_resume.data import hugging_face
 from paddle_resume.data.fingerprints import fingerprint
-from paddle_resume.errors import SaveError
 from paddle_resume.log import logger
 from paddle_resume.state import rng
 from paddle_resume.state.tensors import as_raw, from_raw
 from paddle_resume.store import values
 
 LARGE_STATE_BYTES = 256 << 10
-
-
-def encoded(value: object) -> bytes | None:
-    """Return `value` as a checkpoint holds it, or None if it has a type that cannot be saved."""
-    with contextlib.suppress(SaveError):
-        return values.encode(value, "a sample", as_raw)
-    return None
 
 
 def _without_floats(value: Any) -> Any:

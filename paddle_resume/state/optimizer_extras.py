@@ -9,10 +9,9 @@ from typing import Any
 
 import paddle
 
-from paddle_resume.errors import SaveError
 from paddle_resume.log import warn_inexact
 from paddle_resume.state import accumulators, objects
-from paddle_resume.state.tensors import as_raw
+from paddle_resume.state.tensors import encoded
 from paddle_resume.state.wrappers import cores, optimizer_chain
 from paddle_resume.store import values
 
@@ -56,18 +55,12 @@ def capture(optimizer: Any, names: Mapping[str, str]) -> Any:
             return {portable(key): plain(item, depth + 1) for key, item in own.items()}
         if type(value) in (list, tuple):
             return type(value)(plain(item, depth + 1) for item in value)
-        if isinstance(value, paddle.Tensor) or _can_be_saved(value):
+        if isinstance(value, paddle.Tensor) or encoded(value):
             return value
         inside = objects.generator_state(value) if objects.is_own_generator(value) else getattr(value, "__dict__", None)
-        return _OBJECT, inside if _can_be_saved(inside) else None
+        return _OBJECT, inside if encoded(inside) else None
 
     return plain(owner(optimizer).state_dict(), 0)
-
-
-def _can_be_saved(value: object) -> bool:
-    with contextlib.suppress(SaveError):
-        return bool(values.encode(value, "a value", as_raw))
-    return False
 
 
 def restore(optimizer: Any, saved: Any, names: Mapping[str, str]) -> None:

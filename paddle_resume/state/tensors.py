@@ -12,10 +12,10 @@ import paddle
 import xxhash
 from numpy.typing import NDArray
 
-from paddle_resume.errors import UnsupportedError
+from paddle_resume.errors import SaveError, UnsupportedError
 from paddle_resume.plan.pieces import Piece
 from paddle_resume.store.arrays import Bytes
-from paddle_resume.store.values import RawTensor
+from paddle_resume.store.values import RawTensor, encode
 
 # Up to this many elements, a tensor is cheap enough to compare between ranks at every save.
 SMALL = 1 << 16
@@ -158,6 +158,13 @@ def as_raw(value: object) -> RawTensor | None:
     if not isinstance(value, paddle.Tensor):
         return None
     return RawTensor(code_of(value, "A tensor in a saved state"), tuple(value.shape), host_bytes(value).tobytes())
+
+
+def encoded(value: object) -> bytes | None:
+    """Return `value` as a checkpoint holds it, or None if it has a type that cannot be saved."""
+    with contextlib.suppress(SaveError):
+        return encode(value, "a value", as_raw)
+    return None
 
 
 def from_raw(raw: RawTensor) -> paddle.Tensor:

@@ -10,11 +10,11 @@ import paddle
 
 from paddle_resume import lineage
 from paddle_resume.data.fingerprints import fingerprint
-from paddle_resume.data.stateful import encoded
 from paddle_resume.errors import listed
 from paddle_resume.log import warn_inexact
 from paddle_resume.state import objects, optimizer_extras
 from paddle_resume.state.objects import has_state
+from paddle_resume.state.tensors import encoded
 from paddle_resume.state.wrappers import cores
 from paddle_resume.trainer import callbacks, flags, host
 from paddle_resume.trainer.trainer_io import TrainerIO
