@@ -24,7 +24,7 @@ class Saves:
         self._trainer = trainer
         self._io = io
         self._more_state = more_state
-        self._generators: Callable[[], rng.States] = dict  # as the last save took them
+        self._generators: Callable[[], rng.States] | None = None  # as the last save took them, if a script may draw
         # Of a save whose commit the callbacks have not heard of: the Trainer's state, and the wait for the one before.
         self._unannounced: tuple[Any, float] | None = None
         self._waiting: list[Any] = []  # reporters whose on_save needs the committed folder
@@ -59,7 +59,8 @@ class Saves:
             write_files=functools.partial(host.write_side_files, trainer, redact(args)),
             **keeping.options(args, state, metrics),
         )
-        self._unannounced, self._generators = (copy.deepcopy(state), waited), rng.snapshot()
+        self._unannounced = copy.deepcopy(state), waited
+        self._generators = rng.snapshot() if self._script_may_write() else None
         # The stock Trainer has made the folder by now, and scripts write to it without asking.
         if self._io.saving and any(ranks.gather(self._script_may_write())):
             path.mkdir(exist_ok=True)
@@ -74,9 +75,9 @@ class Saves:
     def on_save(self, call_event: Callable[[], Any]) -> Any:
         """Fire on_save. What is drawn after a save must not shift training's random numbers, as a resume skips it."""
         control = self._fire_on_save(call_event)
-        if self._script_may_write():
+        if self._generators:
             rng.restore(self._generators())
-        self._generators = dict
+        self._generators = None
         return control
 
     def _fire_on_save(self, call_event: Callable[[], Any]) -> Any:
