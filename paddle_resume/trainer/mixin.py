@@ -15,6 +15,7 @@ from paddle_resume.log import logger
 from paddle_resume.redaction import redact
 from paddle_resume.sharding_io.disks import claimed
 from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
+from paddle_resume.state import ranks
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.store.locate import Located
 from paddle_resume.trainer import (
@@ -158,7 +159,8 @@ class ResumeMixin:
             claim if flags.saves(self.args) else contextlib.nullcontext(),
         ):
             located = choice.choose(self.args, self._mirroring.fetch(resume_from_checkpoint))
-            choice.warn_if_flag_is_ignored(self.args, resume_from_checkpoint, located)
+            with ranks.together():
+                choice.warn_if_flag_is_ignored(self.args, resume_from_checkpoint, located)
             self._stock_order = stock_order.inherited(self.args, located)
             with (
                 host.wrapped(self, "create_optimizer_and_scheduler", functools.partial(self._reuse.create, self)),
