@@ -28,10 +28,10 @@ test-long: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m long
 
 test-kills: $(VENV)/.installed
-	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/ranks/test_kills.py tests/ranks/test_restarts.py
+	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/durable/test_kills.py tests/durable/test_restarts.py
 
 test-moves: $(VENV)/.installed
-	EVERY_MOVE=1 $(BIN)/python -m pytest tests/ranks/test_layouts.py
+	EVERY_MOVE=1 $(BIN)/python -m pytest tests/elastic/test_layouts.py
 
 test-hosts: $(VENV)/.installed .venv-paddlenlp2/.installed .venv-paddleformers/.installed
 	scripts/test_hosts.sh $(VENV) .venv-paddlenlp2 .venv-paddleformers
@@ -50,7 +50,7 @@ bench-scale: $(VENV)/.installed
 	$(BIN)/python benchmarks/scale.py
 
 test-quick: $(VENV)/.installed
-	$(BIN)/python -m pytest tests/pure
+	$(BIN)/python -m pytest $$(grep -rl '^pytestmark = pytest.mark.quick' tests)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -6,8 +6,8 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from paddle_resume.plan.pieces import MASTER, Piece, Shape
-from paddle_resume.plan.places import Place, Span, even_cut
+from paddle_resume.core.pieces import MASTER, Piece, Shape
+from paddle_resume.core.places import Place, Span, even_cut
 
 
 class Weight(NamedTuple):

@@ -11,12 +11,11 @@ from typing import Any
 
 from giants import Job, pieces
 
-from paddle_resume.plan import listings
-from paddle_resume.plan.geometry import transfers
-from paddle_resume.plan.layout import Layout
-from paddle_resume.plan.pieces import Piece
-from paddle_resume.plan.writes import plan_writes
-from paddle_resume.store import manifest, names
+from paddle_resume.core import listings, manifest, names
+from paddle_resume.core.geometry import transfers
+from paddle_resume.core.layout import Layout
+from paddle_resume.core.pieces import Piece
+from paddle_resume.core.writes import plan_writes
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "llm_examples"))

@@ -17,10 +17,10 @@ from paddle_resume.errors import (
 )
 
 if TYPE_CHECKING:
+    from paddle_resume.manager.catalog import get_last_checkpoint
     from paddle_resume.offline.reader import CheckpointReader, open_checkpoint
     from paddle_resume.sharding_io import Restored, Saved, ShardingIO
     from paddle_resume.state.declarations import declare_experts, declare_split
-    from paddle_resume.store.catalog import get_last_checkpoint
     from paddle_resume.trainer.arguments import ResumeArguments
     from paddle_resume.trainer.mixin import ResumeMixin
     from paddle_resume.trainer.stand_ins import Trainer, TrainingArguments
@@ -63,7 +63,7 @@ _HOMES = {
     "TrainingArguments": "trainer.stand_ins",
     "declare_experts": "state.declarations",
     "declare_split": "state.declarations",
-    "get_last_checkpoint": "store.catalog",
+    "get_last_checkpoint": "manager.catalog",
     "open_checkpoint": "offline.reader",
 }
 

@@ -21,4 +21,4 @@ venv/bin/paddle-resume verify tests/fixtures/format-1/sharded/checkpoint-4
 { venv/bin/python -c "from paddle_resume import Trainer" 2>&1 || true; } | grep "InstallError: paddle_resume needs Paddle"
 
 venv/bin/pip install --quiet "paddle_resume[cpu] @ $source" hypothesis psutil pytest
-venv/bin/python -m pytest -q --disable-warnings tests/hosts/test_installed.py
+venv/bin/python -m pytest -q --disable-warnings tests/hosts/each/test_installed.py

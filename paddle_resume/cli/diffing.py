@@ -5,13 +5,13 @@ from typing import Any
 
 from paddle_resume.cli import output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock import values
+from paddle_resume.formats.stock.file_names import SCALER, SCHEDULER
+from paddle_resume.formats.stock_checkpoint import StockCheckpoint
 from paddle_resume.offline import choosing, comparing, contents, summaries
 from paddle_resume.offline.comparing import Comparison, Difference
 from paddle_resume.redaction import redact
-from paddle_resume.stock import values
-from paddle_resume.stock.file_names import SCALER, SCHEDULER
-from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.stock_checkpoint import StockCheckpoint
 
 # These differ between any two runs.
 _NOISE = ("output_dir", "output_signal_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank")

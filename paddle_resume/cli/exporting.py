@@ -7,8 +7,8 @@ from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
 from paddle_resume.errors import UnsupportedError
 from paddle_resume.export import destination, unified, weights
+from paddle_resume.formats.stock_checkpoint import StockCheckpoint
 from paddle_resume.offline import choosing
-from paddle_resume.store.stock_checkpoint import StockCheckpoint
 
 
 class Options(NamedTuple):

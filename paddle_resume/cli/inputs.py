@@ -27,7 +27,7 @@ def parse_size(text: str) -> int:
 
 
 def _folder(text: str) -> Path:
-    from paddle_resume.store.catalog import clean_path
+    from paddle_resume.manager.catalog import clean_path
 
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is not a path.")

@@ -5,10 +5,11 @@ from typing import Any
 
 from paddle_resume.cli import output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
+from paddle_resume.core import names
 from paddle_resume.errors import CheckpointError
+from paddle_resume.manager import catalog
 from paddle_resume.offline import choosing, summaries
 from paddle_resume.offline.summaries import DAMAGED, SOUND, Summary
-from paddle_resume.store import catalog, names
 
 
 def latest(run: Path, *, quick: bool) -> Report:

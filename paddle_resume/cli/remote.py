@@ -8,14 +8,14 @@ from typing import Any
 
 from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
+from paddle_resume.core import names
 from paddle_resume.errors import CheckpointError
+from paddle_resume.formats.stock.file_names import TRAINER_STATE
 from paddle_resume.log import logger
 from paddle_resume.mirror import download, restore
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.shelf import Shelf
 from paddle_resume.offline import checking
-from paddle_resume.stock.file_names import TRAINER_STATE
-from paddle_resume.store import names
 
 _PATIENCE_SECONDS = 3.0
 _DESCRIPTIONS = (names.MANIFEST, TRAINER_STATE)

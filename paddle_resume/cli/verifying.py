@@ -6,8 +6,8 @@ from typing import Any
 from paddle_resume.cli import output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
 from paddle_resume.errors import listed
+from paddle_resume.manager import catalog
 from paddle_resume.offline import checking, choosing, summaries
-from paddle_resume.store import catalog
 
 
 def verify(path: Path, *, finite: bool) -> Report:

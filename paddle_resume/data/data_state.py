@@ -4,10 +4,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from paddle_resume.core import values
 from paddle_resume.data.stateful import Stateful
 from paddle_resume.state import objects
 from paddle_resume.state.objects import has_state
-from paddle_resume.store import values
 
 T = TypeVar("T")
 

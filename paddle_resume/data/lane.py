@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
 
+from paddle_resume.core import values
 from paddle_resume.data.fingerprints import fingerprint
 from paddle_resume.data.seeking import Bookmark, Position, Reading, Stream, last_bookmark
 from paddle_resume.log import logger
 from paddle_resume.state import rng
 from paddle_resume.state.tensors import encoded, from_raw
-from paddle_resume.store import values
 
 # A resume reads at least this many items again, to check the stream's state.
 CHECKED_ITEMS = 32

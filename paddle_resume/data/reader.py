@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
+from paddle_resume.core import values
 from paddle_resume.data import fetch
 from paddle_resume.data.cursor import DataResume
 from paddle_resume.data.data_state import DataState
@@ -16,7 +17,6 @@ from paddle_resume.data.replay import progress
 from paddle_resume.log import logger
 from paddle_resume.state import objects, rng
 from paddle_resume.state.tensors import encoded, from_raw
-from paddle_resume.store import values
 
 # What a checkpoint records of a reader's last batch. The keys:
 #   job            the batch's `Job`, encoded, or None if its indices cannot be

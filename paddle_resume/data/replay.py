@@ -8,12 +8,12 @@ from typing import Any
 import xxhash
 from tqdm.auto import tqdm
 
+from paddle_resume.core import values
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
 from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
 from paddle_resume.state import rng
-from paddle_resume.store import values
 
 _END = object()
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from paddle_resume.core import values
 from paddle_resume.data import hugging_face
 from paddle_resume.data.cursor import Batching, DataResume
 from paddle_resume.data.fingerprints import UNKNOWN, fingerprint
@@ -26,7 +27,6 @@ from paddle_resume.data.traces import Traces
 from paddle_resume.log import logger
 from paddle_resume.state import objects, rng
 from paddle_resume.state.tensors import encoded
-from paddle_resume.store import values
 
 # A position in a stream. The keys that are set:
 #   read      how many items were consumed

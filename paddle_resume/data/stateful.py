@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from paddle_resume.core import values
 from paddle_resume.data import hugging_face
 from paddle_resume.data.fingerprints import fingerprint
 from paddle_resume.log import logger
 from paddle_resume.state import rng
 from paddle_resume.state.tensors import as_raw, from_raw
-from paddle_resume.store import values
 
 LARGE_STATE_BYTES = 256 << 10
 

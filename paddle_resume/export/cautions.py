@@ -4,14 +4,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from paddle_resume.core.arrays import far_apart
+from paddle_resume.core.pieces import Piece, is_of_extra_model
 from paddle_resume.errors import listed
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock.file_names import TRAINING_ARGS
 from paddle_resume.offline import contents
 from paddle_resume.offline.summaries import lookup
-from paddle_resume.plan.pieces import Piece, is_of_extra_model
 from paddle_resume.redaction import redact
-from paddle_resume.stock.file_names import TRAINING_ARGS
-from paddle_resume.store.arrays import far_apart
-from paddle_resume.store.checkpoint import Checkpoint
 
 
 def on_weights(checkpoint: Checkpoint) -> list[str]:

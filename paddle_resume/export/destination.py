@@ -6,9 +6,11 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from paddle_resume.core import names
 from paddle_resume.errors import SaveError
-from paddle_resume.stock import description
-from paddle_resume.store import catalog, commit, lock, names
+from paddle_resume.formats.stock import description
+from paddle_resume.manager import catalog
+from paddle_resume.storage import commit, lock
 
 
 def refuse_unsafe(target: Path, source: Path, *, overwrite: bool) -> None:

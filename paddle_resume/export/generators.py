@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume.errors import UnsupportedError
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock import file_names, values
 from paddle_resume.offline import contents
-from paddle_resume.stock import file_names, values
-from paddle_resume.store.checkpoint import Checkpoint
 
 _PREFIX = "rng/"
 

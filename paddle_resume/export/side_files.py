@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from paddle_resume.core import names
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
-from paddle_resume.stock.file_names import CONFIG, LORA_CONFIG, SCALER, SCHEDULER
-from paddle_resume.store import names
-from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock.file_names import CONFIG, LORA_CONFIG, SCALER, SCHEDULER
 
 _OTHER_ADAPTERS = {"vera_config.json": "VeRA", "lokr_config.json": "LoKr", "prefix_config.json": "prefix-tuning"}
 # Ours, and tensors that a script saved there, which PaddleNLP might load in place of the export's.

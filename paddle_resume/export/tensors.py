@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_resume.core.arrays import Bytes
+from paddle_resume.core.pieces import Key, Piece
 from paddle_resume.errors import UnsupportedError, listed
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.tensor_file import Payload, write_tensors
 from paddle_resume.offline import contents
 from paddle_resume.offline.meter import Advance
-from paddle_resume.plan.pieces import Key, Piece
-from paddle_resume.store.arrays import Bytes
-from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.tensor_file import Payload, write_tensors
 
 
 class Tensor(NamedTuple):

@@ -5,17 +5,17 @@ import pickle
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from paddle_resume.core.pieces import MASTER, Piece, is_of_extra_model
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
 from paddle_resume.export import cautions, generators, tensors
 from paddle_resume.export.side_files import SideFiles
 from paddle_resume.export.tensors import Tensor, TensorWriter
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock import description, flags
+from paddle_resume.formats.stock.file_names import CONFIG, SCALER, SCHEDULER, TRAINER_STATE
 from paddle_resume.offline import contents, ties
 from paddle_resume.offline.meter import Meter
 from paddle_resume.offline.summaries import lookup
-from paddle_resume.plan.pieces import MASTER, Piece, is_of_extra_model
-from paddle_resume.stock import description, flags
-from paddle_resume.stock.file_names import CONFIG, SCALER, SCHEDULER, TRAINER_STATE
-from paddle_resume.store.checkpoint import Checkpoint
 
 _WEIGHTS_INSTEAD = "Export its weights, without --format unified."
 

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from paddle_resume.core.pieces import FLOATS, Piece
+from paddle_resume.core.reads import SavedTensors
 from paddle_resume.export import cautions, side_files, tensors
 from paddle_resume.export.tensors import Tensor, TensorWriter
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock.file_names import CONFIG, TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.offline import contents
 from paddle_resume.offline.meter import Meter
-from paddle_resume.plan.pieces import FLOATS, Piece
-from paddle_resume.plan.reads import SavedTensors
-from paddle_resume.stock.file_names import CONFIG, TRAINER_STATE, TRAINING_ARGS
-from paddle_resume.store.checkpoint import Checkpoint
 
 
 def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | None, shard_size: int) -> list[str]:

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Container
 from pathlib import Path, PurePosixPath
 
+from paddle_resume.core import names
 from paddle_resume.errors import DamagedCheckpointError, MirrorError
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.manager import catalog
 from paddle_resume.mirror.bucket import Bucket, Missing
 from paddle_resume.mirror.shares import NOT_COPIED
 from paddle_resume.mirror.shelf import Copy
-from paddle_resume.store import catalog, commit, names
-from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.storage import commit
 
 
 def fill(bucket: Bucket, copy: Copy, folder: Path, wanted: Container[str] | None = None) -> None:

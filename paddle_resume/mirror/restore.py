@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from paddle_resume.core import manifest, names
+from paddle_resume.core.manifest import Manifest
 from paddle_resume.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
@@ -10,15 +12,15 @@ from paddle_resume.errors import (
     MirrorError,
     listed,
 )
+from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.log import logger
+from paddle_resume.manager import catalog
+from paddle_resume.manager.catalog import Entry
 from paddle_resume.mirror import download, shelf
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.shelf import Copy, Shelf
-from paddle_resume.store import catalog, commit, manifest, names, nodes
-from paddle_resume.store.catalog import Entry
-from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.manifest import Manifest
+from paddle_resume.storage import commit, nodes
 
 # For how long a request is repeated when somebody waits for it.
 PATIENCE_SECONDS = 30.0

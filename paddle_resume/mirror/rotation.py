@@ -1,9 +1,9 @@
 """Deleting from the store what a kill left, and what the retention rules no longer keep."""
 
+from paddle_resume.core import names
 from paddle_resume.log import logger
+from paddle_resume.manager.retention import Candidate, Retention
 from paddle_resume.mirror.shelf import Shelf, Survey
-from paddle_resume.store import names
-from paddle_resume.store.retention import Candidate, Retention
 
 
 def clear_leftovers(shelf: Shelf, survey: Survey) -> set[str]:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from paddle_resume.core import manifest, names
 from paddle_resume.mirror.address import stays_inside
-from paddle_resume.store import manifest, names, nodes
+from paddle_resume.storage import nodes
 
 NOT_COPIED = (names.MANIFEST, names.PENDING_MANIFEST, names.DAMAGE_NOTE, names.UNCONFIRMED)
 

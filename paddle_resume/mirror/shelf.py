@@ -9,11 +9,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from paddle_resume.core import manifest, names
+from paddle_resume.core.manifest import Manifest
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket, Missing, Object
-from paddle_resume.store import manifest, names
-from paddle_resume.store.manifest import Manifest
 
 # Beside a folder that is being filled or emptied. It tells our leftovers from damage, and from other tools' files.
 UNFINISHED = ".unfinished-"

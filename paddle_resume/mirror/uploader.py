@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, MirrorError, listed
 from paddle_resume.log import logger
+from paddle_resume.manager.retention import Retention
 from paddle_resume.mirror import rotation
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.shares import Share
 from paddle_resume.mirror.shelf import Shelf, Survey
 from paddle_resume.mirror.upload import Upload, pinned
-from paddle_resume.store.retention import Retention
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _ALONE = Share()

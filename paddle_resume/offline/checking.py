@@ -8,21 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
+from paddle_resume.core import names
+from paddle_resume.core.arrays import Bytes
+from paddle_resume.core.manifest import Stored
+from paddle_resume.core.pieces import Piece
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock import values
+from paddle_resume.formats.stock.arrays import Array, parsing
+from paddle_resume.formats.stock.file_names import SCALER, SCHEDULER
+from paddle_resume.formats.stock.placing import NotCoveredError
+from paddle_resume.formats.stock.sharding_io_format import MODEL_META, ModelMeta
+from paddle_resume.formats.stock_checkpoint import open_stock
+from paddle_resume.formats.tensor_file import BlockReader
+from paddle_resume.manager import catalog
 from paddle_resume.offline import contents, stock_files, summaries
 from paddle_resume.offline.meter import Advance, Meter, silent
-from paddle_resume.plan.pieces import Piece
-from paddle_resume.stock import values
-from paddle_resume.stock.arrays import Array, parsing
-from paddle_resume.stock.file_names import SCALER, SCHEDULER
-from paddle_resume.stock.placing import NotCoveredError
-from paddle_resume.stock.sharding_io_format import MODEL_META, ModelMeta
-from paddle_resume.store import catalog, names, nodes
-from paddle_resume.store.arrays import Bytes
-from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.manifest import Stored
-from paddle_resume.store.stock_checkpoint import open_stock
-from paddle_resume.store.tensor_file import BlockReader
+from paddle_resume.storage import nodes
 
 _STEP = 8 << 20  # bytes; a multiple of every element's size
 

@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
+from paddle_resume.core import names
 from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, listed
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock import folders
+from paddle_resume.formats.stock_checkpoint import open_stock
+from paddle_resume.manager import catalog
 from paddle_resume.offline import checking
 from paddle_resume.offline.meter import Meter, silent
-from paddle_resume.stock import folders
-from paddle_resume.store import catalog, names
-from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.stock_checkpoint import open_stock
 
 
 def is_checkpoint(path: Path) -> bool:

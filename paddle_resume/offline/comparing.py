@@ -9,10 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from paddle_resume.core.pieces import ITEM_SIZES, Key, Piece
+from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.offline import contents, ties
 from paddle_resume.offline.meter import Meter
-from paddle_resume.plan.pieces import ITEM_SIZES, Key, Piece
-from paddle_resume.store.checkpoint import Checkpoint
 
 
 @dataclass

@@ -10,9 +10,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from paddle_resume.plan.pieces import Key, Piece
-from paddle_resume.store import values
-from paddle_resume.store.checkpoint import Checkpoint
+from paddle_resume.core import values
+from paddle_resume.core.pieces import Key, Piece
+from paddle_resume.formats.checkpoint import Checkpoint
 
 CHUNK = 2 << 20  # elements
 

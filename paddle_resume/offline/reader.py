@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_resume.errors import listed
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock_checkpoint import StockCheckpoint
+from paddle_resume.manager import catalog
 from paddle_resume.offline import choosing, contents
-from paddle_resume.store import catalog
-from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.stock_checkpoint import StockCheckpoint
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paddle_resume.errors import DamagedCheckpointError, listed
-from paddle_resume.stock import contents, description, files
-from paddle_resume.stock.arrays import Array
-from paddle_resume.stock.files import Family
+from paddle_resume.formats.stock import contents, description, files
+from paddle_resume.formats.stock.arrays import Array
+from paddle_resume.formats.stock.files import Family
 
 
 class TensorFile(NamedTuple):

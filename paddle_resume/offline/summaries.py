@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from paddle_resume.core import names
+from paddle_resume.core.layout import Layout
+from paddle_resume.core.manifest import read as read_manifest
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
-from paddle_resume.plan.layout import Layout
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock import description, folders
+from paddle_resume.formats.stock.file_names import TRAINER_STATE
+from paddle_resume.manager import catalog
 from paddle_resume.redaction import redact
-from paddle_resume.stock import description, folders
-from paddle_resume.stock.file_names import TRAINER_STATE
-from paddle_resume.store import catalog, names
-from paddle_resume.store.checkpoint import Checkpoint
-from paddle_resume.store.manifest import read as read_manifest
 
 T = TypeVar("T")
 

@@ -1,9 +1,9 @@
 """The further names of tied weights, which a checkpoint of ours holds once."""
 
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.stock.file_names import CONFIG
 from paddle_resume.offline import contents
 from paddle_resume.offline.summaries import json_object, lookup
-from paddle_resume.stock.file_names import CONFIG
-from paddle_resume.store.checkpoint import Checkpoint
 
 _HEAD = "lm_head.weight"
 _EMBEDDINGS = (".embed_tokens.weight", ".word_embeddings.weight")

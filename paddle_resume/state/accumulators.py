@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_resume.plan.pieces import MASTER
+from paddle_resume.core.pieces import MASTER
 from paddle_resume.state.tensors import grow_to_zeros, is_large_on_host
 
 _CREATED = ("_already_create_accumulator", "_already_create_accumulater")  # the second is Paddle 2's spelling

@@ -4,9 +4,9 @@ from typing import Any
 
 import xxhash
 
+from paddle_resume.core.layout import Layout
 from paddle_resume.errors import listed
 from paddle_resume.log import logger
-from paddle_resume.plan.layout import Layout
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.places import Places
 from paddle_resume.state.sharding import Sharding

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_resume.core.pieces import MAX_BOXES
 from paddle_resume.errors import CheckpointError
-from paddle_resume.plan.pieces import MAX_BOXES
 
 _EXPERT, _STACK, _SPLIT = "_paddle_resume_expert", "_paddle_resume_stack", "_paddle_resume_split"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from paddle_resume.plan.pieces import EXTRA_MODEL, OWN_VALUE, Key
+from paddle_resume.core.pieces import EXTRA_MODEL, OWN_VALUE, Key
 from paddle_resume.state.model import ModelState, is_parameter
 from paddle_resume.state.places import Places
 from paddle_resume.state.tensors import Live, code_of, is_small

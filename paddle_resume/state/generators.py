@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from paddle_resume.plan.layout import Layout
-from paddle_resume.state import ranks, rng, topology
+from paddle_resume.core.layout import Layout
+from paddle_resume.distributed import ranks
+from paddle_resume.state import rng, topology
 
 
 def restore(states: rng.States, step: int, saved: Layout, layout: Layout, differed: Callable[[str], bool]) -> None:

@@ -1,7 +1,8 @@
 """Reading the layout off Fleet and the optimizer."""
 
-from paddle_resume.plan.layout import Layout
-from paddle_resume.state import ranks, topology
+from paddle_resume.core.layout import Layout
+from paddle_resume.distributed import ranks
+from paddle_resume.state import topology
 from paddle_resume.state.sharding import Sharding, SplitParam
 from paddle_resume.state.topology import Seat
 

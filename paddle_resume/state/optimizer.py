@@ -8,7 +8,7 @@ import paddle
 import xxhash
 
 from paddle_resume import lineage
-from paddle_resume.plan.pieces import COUNTERS, MASTER, OWN_VALUE, Piece
+from paddle_resume.core.pieces import COUNTERS, MASTER, OWN_VALUE, Piece
 from paddle_resume.state import accumulators
 from paddle_resume.state.groups import added_groups
 from paddle_resume.state.places import PlaceOf

@@ -9,11 +9,11 @@ from typing import Any
 
 import paddle
 
+from paddle_resume.core import values
 from paddle_resume.log import warn_inexact
 from paddle_resume.state import accumulators, objects
 from paddle_resume.state.tensors import encoded
 from paddle_resume.state.wrappers import cores, optimizer_chain
-from paddle_resume.store import values
 
 # Marks a key that begins with a parameter's generated name, which another process may not give it.
 _PARAMETER = "paddle_resume parameter"

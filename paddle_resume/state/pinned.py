@@ -7,8 +7,8 @@ from typing import Any
 
 import paddle
 
+from paddle_resume.core.pieces import Piece
 from paddle_resume.log import logger
-from paddle_resume.plan.pieces import Piece
 from paddle_resume.state.tensors import memory_of, zeros_for
 
 

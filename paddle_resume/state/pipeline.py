@@ -6,7 +6,8 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.meta_parallel import PipelineLayer, SharedLayerDesc
 
-from paddle_resume.state import ranks, topology
+from paddle_resume.distributed import ranks
+from paddle_resume.state import topology
 
 
 def renamed(model: Any, tensors: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:

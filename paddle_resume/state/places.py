@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_resume.core.pieces import TIED
+from paddle_resume.core.places import Cut, Place
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError, listed
-from paddle_resume.plan.pieces import TIED
-from paddle_resume.plan.places import Cut, Place
-from paddle_resume.state import declarations, pipeline, ranks, topology
+from paddle_resume.state import declarations, pipeline, topology
 from paddle_resume.state.model import ModelState, is_expert
 from paddle_resume.state.splits import Splits, is_split
 

@@ -9,8 +9,8 @@ import paddle
 import xxhash
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from paddle_resume.core import values
 from paddle_resume.state import engines
-from paddle_resume.store import values
 
 # Scripts seed these alike on all ranks, and may rely on that to take the same branch everywhere.
 OFTEN_SHARED = ("python", "numpy")

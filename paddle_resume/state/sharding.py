@@ -7,8 +7,8 @@ import xxhash
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
 
+from paddle_resume.core.places import Span
 from paddle_resume.errors import UnsupportedError, unsupported
-from paddle_resume.plan.places import Span
 from paddle_resume.state.wrappers import cores, flat_parameters, model_chain, optimizer_chain
 
 

@@ -9,8 +9,8 @@ import paddle
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
-from paddle_resume.plan.pieces import MAX_BOXES
-from paddle_resume.plan.places import Cut, even_cut
+from paddle_resume.core.pieces import MAX_BOXES
+from paddle_resume.core.places import Cut, even_cut
 from paddle_resume.state import declarations
 from paddle_resume.state.topology import Seat
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_resume.plan.layout import Layout
-from paddle_resume.plan.places import Cut
-from paddle_resume.state import declarations, ranks, topology
+from paddle_resume.core.layout import Layout
+from paddle_resume.core.places import Cut
+from paddle_resume.distributed import ranks
+from paddle_resume.formats.stock.model import Buffer, Model, Rule
+from paddle_resume.state import declarations, topology
 from paddle_resume.state.model import is_expert
 from paddle_resume.state.sharding import Stage1
 from paddle_resume.state.splits import Splits, is_split
 from paddle_resume.state.topology import Seat
 from paddle_resume.state.training import TrainingState
-from paddle_resume.stock.model import Buffer, Model, Rule
 
 
 def _rule(cut: Cut) -> Rule:

@@ -12,10 +12,10 @@ import paddle
 import xxhash
 from numpy.typing import NDArray
 
+from paddle_resume.core.arrays import Bytes
+from paddle_resume.core.pieces import Piece
+from paddle_resume.core.values import RawTensor, encode
 from paddle_resume.errors import SaveError, UnsupportedError
-from paddle_resume.plan.pieces import Piece
-from paddle_resume.store.arrays import Bytes
-from paddle_resume.store.values import RawTensor, encode
 
 # Up to this many elements, a tensor is cheap enough to compare between ranks at every save.
 SMALL = 1 << 16

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Container, Mapping
 from typing import Any
 
+from paddle_resume.core.layout import Layout
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import UnsupportedError
 from paddle_resume.log import logger, warn_inexact
-from paddle_resume.plan.layout import Layout
-from paddle_resume.state import layout, optimizer_extras, ranks, rng, schedules, sharding
+from paddle_resume.state import layout, optimizer_extras, rng, schedules, sharding
 from paddle_resume.state.adapter_base import AdapterBase
 from paddle_resume.state.extra_models import ExtraModel
 from paddle_resume.state.groups import AddedParameters

@@ -6,9 +6,9 @@ from typing import Any
 import paddle_resume
 from paddle_resume import lineage
 from paddle_resume.data.cursor import DataResume
+from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError
 from paddle_resume.redaction import redact
-from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
 from paddle_resume.trainer import global_batch, mirroring, request
 
 _ASYNC = "use_async_save"

@@ -4,12 +4,14 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from paddle_resume.core import manifest, names
+from paddle_resume.distributed import ranks
+from paddle_resume.engine import finding
 from paddle_resume.errors import CheckpointError
+from paddle_resume.formats.stock import description
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import Restored, ShardingIO, finding
-from paddle_resume.state import ranks
-from paddle_resume.stock import description
-from paddle_resume.store import catalog, manifest, names
+from paddle_resume.manager import catalog
+from paddle_resume.sharding_io import Restored, ShardingIO
 from paddle_resume.trainer import choice
 
 

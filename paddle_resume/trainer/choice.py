@@ -4,13 +4,14 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from paddle_resume.core import names
+from paddle_resume.distributed import ranks
+from paddle_resume.engine import disks, finding
 from paddle_resume.errors import CheckpointError, listed
 from paddle_resume.log import logger
+from paddle_resume.manager import catalog
+from paddle_resume.manager.locate import Located
 from paddle_resume.redaction import redact
-from paddle_resume.sharding_io import disks, finding
-from paddle_resume.state import ranks
-from paddle_resume.store import catalog, names
-from paddle_resume.store.locate import Located
 from paddle_resume.trainer import request
 from paddle_resume.trainer.request import ResumeRequest
 

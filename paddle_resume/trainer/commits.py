@@ -4,9 +4,10 @@ import copy
 from typing import Any
 
 from paddle_resume import lineage
+from paddle_resume.distributed import ranks
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Saved
-from paddle_resume.state import ranks, rng
+from paddle_resume.state import rng
 from paddle_resume.trainer import host
 
 

@@ -8,9 +8,9 @@ from enum import Enum
 from typing import Any
 
 from paddle_resume.errors import unsupported
+from paddle_resume.formats.stock.flags import words
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
-from paddle_resume.stock.flags import words
 from paddle_resume.trainer import host
 
 _ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"

@@ -5,9 +5,9 @@ import inspect
 import math
 from typing import Any
 
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
-from paddle_resume.state import ranks
 from paddle_resume.trainer import host
 
 NOT_SET = -1

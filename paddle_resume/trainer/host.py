@@ -13,7 +13,7 @@ import paddle
 from paddle_resume import installed, lineage, log
 from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import UnsupportedError
-from paddle_resume.stock.file_names import TRAINER_STATE, TRAINING_ARGS
+from paddle_resume.formats.stock.file_names import TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.trainer.hosts.adapter import Adapter
 from paddle_resume.trainer.hosts.matching import adapter_for, require_hooks, warn_untested
 

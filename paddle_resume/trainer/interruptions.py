@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paddle_resume import lineage
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import Preempted
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import ShardingIO
-from paddle_resume.state import ranks, rng
-from paddle_resume.store import sweeper
+from paddle_resume.state import rng
+from paddle_resume.storage import sweeper
 from paddle_resume.trainer import host
 from paddle_resume.trainer.progress import Owed
 from paddle_resume.trainer.saves import Saves

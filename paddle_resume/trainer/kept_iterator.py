@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import msgspec
 
 from paddle_resume.data.samplers import has_length
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import DamagedCheckpointError
 from paddle_resume.log import logger
-from paddle_resume.state import ranks
 
 _NAME = "trainer/kept_iterator"
 _COUNT = "_batches_evaluated"  # on the iterator itself, so that a new one starts at 0

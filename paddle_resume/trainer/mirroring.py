@@ -6,19 +6,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from paddle_resume.distributed import long_waits, ranks
+from paddle_resume.engine import disks, finding, holdings
+from paddle_resume.engine.disks import Disk
+from paddle_resume.engine.writer import GRACE_SECONDS
 from paddle_resume.errors import DamagedCheckpointError, MirrorError, Preempted
 from paddle_resume.log import logger
+from paddle_resume.manager import catalog
+from paddle_resume.manager.retention import Retention
 from paddle_resume.mirror import address, restore
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.uploader import Uploader
-from paddle_resume.sharding_io import ShardingIO, disks, finding, holdings
-from paddle_resume.sharding_io.disks import Disk
-from paddle_resume.state import ranks
-from paddle_resume.store import catalog, commit
-from paddle_resume.store.retention import Retention
-from paddle_resume.store.writer import GRACE_SECONDS
-from paddle_resume.trainer import best, keeping, long_waits, request
+from paddle_resume.sharding_io import ShardingIO
+from paddle_resume.storage import commit
+from paddle_resume.trainer import best, request, retention
 from paddle_resume.trainer.uploads import NodeUploads, Uploads
 
 T = TypeVar("T")
@@ -142,7 +144,7 @@ class Mirroring:
             self._uploads.poll()
 
     def _retention(self, state: Any) -> Retention:
-        options, run = keeping.options(self._args, state, None), Path(self._args.output_dir)
+        options, run = retention.options(self._args, state, None), Path(self._args.output_dir)
         keep = best.protected(state, run, run / DOWNLOADS)
         return Retention(options["total_limit"], keep, options["keep_every"], options["keep_best"])
 

@@ -10,23 +10,23 @@ import paddle
 
 from paddle_resume.data.inherited import Inherited, InheritedSampler
 from paddle_resume.data.samplers import DefaultSampler, has_length, in_order
+from paddle_resume.distributed import ranks
+from paddle_resume.engine.disks import claimed
+from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError, UnsupportedError, listed
 from paddle_resume.log import logger
+from paddle_resume.manager.locate import Located
 from paddle_resume.redaction import redact
-from paddle_resume.sharding_io.disks import claimed
-from paddle_resume.sharding_io.saving import DEFAULT_TIMEOUT
-from paddle_resume.state import ranks
 from paddle_resume.state.wrappers import model_chain
-from paddle_resume.store.locate import Located
 from paddle_resume.trainer import (
     arguments,
     choice,
     clock,
+    distributed_loader,
     flags,
     host,
-    keeping,
-    relay,
     resume,
+    retention,
     schedule,
     script_skip,
     stock_order,
@@ -64,7 +64,7 @@ class _Hooks(_AnyTrainer):
         with host.without_saver_pool(self):
             super().__init__(model, criterion, args, *more, **kwargs)
         if self.args.distributed_dataloader:
-            relay.mend_loader(host.of(self).package)
+            distributed_loader.mend_loader(host.of(self).package)
 
     def extra_models(self) -> dict[str, Any]:
         """Return by name the models that training changes beside `self.model`. Checkpoints hold them too."""
@@ -148,7 +148,7 @@ class ResumeMixin:
         self._mirroring = Mirroring(self.args)
         flags.refuse_unsupported(self)
         arguments.check_global_batch(self.args)
-        keeping.check(self.args)
+        retention.check(self.args)
         watch.check(self.args)
         flags.warn_inert(self.args)
         _warn_bypassed(self)
@@ -176,7 +176,7 @@ class ResumeMixin:
 
 def _steer(trainer: Any, located: Located, host_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """By now the host has wrapped the model and the optimizer, so this is where they are restored."""
-    loop, loader = relay.resumable(host.Loop(*args, **kwargs))
+    loop, loader = distributed_loader.resumable(host.Loop(*args, **kwargs))
     if loop.len_dataloader == 0:
         raise CheckpointError(
             "An epoch has no batch: the dataset is empty, or smaller than the global batch while "

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paddle_resume.errors import CheckpointError
-from paddle_resume.store.catalog import clean_path
+from paddle_resume.manager.catalog import clean_path
 
 
 class ResumeRequest(NamedTuple):

@@ -7,13 +7,14 @@ from typing import Annotated, Any
 import msgspec
 
 from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
+from paddle_resume.formats.stock.folders import WEIGHTS_ONLY_ADVICE
 from paddle_resume.log import logger
+from paddle_resume.manager.locate import Located
 from paddle_resume.sharding_io import Restored
-from paddle_resume.state import ranks, rng
+from paddle_resume.state import rng
 from paddle_resume.state.rates import RateChange
-from paddle_resume.stock.folders import WEIGHTS_ONLY_ADVICE
-from paddle_resume.store.locate import Located
 from paddle_resume.trainer import (
     arguments,
     best,

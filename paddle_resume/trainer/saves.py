@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume import lineage
+from paddle_resume.core import names
+from paddle_resume.distributed import ranks
 from paddle_resume.redaction import redact
 from paddle_resume.sharding_io import ShardingIO
-from paddle_resume.state import ranks, rng
-from paddle_resume.store import names
-from paddle_resume.trainer import best, callbacks, choice, flags, host, keeping, kept_iterator, stock_order
+from paddle_resume.state import rng
+from paddle_resume.trainer import best, callbacks, choice, flags, host, kept_iterator, retention, stock_order
 from paddle_resume.trainer.commits import announce
 from paddle_resume.trainer.progress import Progress
 
@@ -57,7 +58,7 @@ class Saves:
             background=in_loop and flags.wants_background(args),
             defer_optimizer_copy=True,
             write_files=functools.partial(host.write_side_files, trainer, redact(args)),
-            **keeping.options(args, state, metrics),
+            **retention.options(args, state, metrics),
         )
         self._unannounced = copy.deepcopy(state), waited
         self._generators = rng.snapshot() if self._script_may_write() else None

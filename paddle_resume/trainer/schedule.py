@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from paddle_resume.distributed import ranks
 from paddle_resume.log import logger
-from paddle_resume.state import ranks
 from paddle_resume.trainer import host
 from paddle_resume.trainer.flags import recorded
 from paddle_resume.trainer.progress import Progress, Stretch

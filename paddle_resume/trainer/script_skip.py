@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from paddle_resume import lineage
 from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
-from paddle_resume.state import ranks
 from paddle_resume.trainer import host
 from paddle_resume.trainer.progress import Progress
 

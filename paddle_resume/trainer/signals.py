@@ -12,8 +12,8 @@ from typing import Any
 
 from paddle.io.dataloader import dataloader_iter
 
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError, Preempted
-from paddle_resume.state import ranks
 from paddle_resume.trainer import host
 
 CAUGHT = (signal.SIGTERM, signal.SIGUSR1)

@@ -10,9 +10,10 @@ import paddle
 
 from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import SaveError, listed
 from paddle_resume.log import logger, warn_inexact
-from paddle_resume.state import ranks, rng
+from paddle_resume.state import rng
 from paddle_resume.trainer import arguments, best, callbacks, caveats, flags, host, kept_iterator, resume
 from paddle_resume.trainer.epoch_counters import EpochCounters
 from paddle_resume.trainer.interruptions import Interruptions

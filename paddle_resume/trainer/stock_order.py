@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from paddle_resume.core import manifest, names
 from paddle_resume.data.inherited import Inherited
 from paddle_resume.data.orders import DrawnOrder
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError
+from paddle_resume.formats.stock import description, values
+from paddle_resume.formats.stock.description import Description
+from paddle_resume.manager.locate import Located
 from paddle_resume.sharding_io import Restored
-from paddle_resume.state import ranks
-from paddle_resume.stock import description, values
-from paddle_resume.stock.description import Description
-from paddle_resume.store import manifest, names
-from paddle_resume.store.locate import Located
 from paddle_resume.trainer import choice
 
 KEY = "stock_order"  # in the metadata of our checkpoints

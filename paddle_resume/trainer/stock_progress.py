@@ -10,9 +10,9 @@ from paddle_resume.data.cursor import Batching, Cursor
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.data.orders import ORDERS, DrawnOrder, Order, described
 from paddle_resume.data.streams import StreamSource, after_batches
+from paddle_resume.distributed import ranks
+from paddle_resume.formats.stock.description import Description, exported_order
 from paddle_resume.log import logger
-from paddle_resume.state import ranks
-from paddle_resume.stock.description import Description, exported_order
 from paddle_resume.trainer import host, stock_order
 from paddle_resume.trainer.progress import Mark, Progress
 from paddle_resume.trainer.tracker import NOT_SAVED

@@ -9,7 +9,8 @@ from typing import Any
 import paddle
 
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.state import ranks, rng
+from paddle_resume.distributed import ranks
+from paddle_resume.state import rng
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.objects import has_state
 from paddle_resume.state.tensors import SMALL

@@ -7,8 +7,8 @@ from paddle_resume.data import tail
 from paddle_resume.data.cursor import Cursor
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.data.orders import ORDERS
+from paddle_resume.distributed import ranks
 from paddle_resume.log import logger
-from paddle_resume.state import ranks
 from paddle_resume.trainer import host
 from paddle_resume.trainer.progress import Mark, Progress, Queue
 

@@ -6,15 +6,15 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+from paddle_resume.core import names
+from paddle_resume.distributed import long_waits, ranks
 from paddle_resume.errors import CheckpointError, MirrorError
 from paddle_resume.log import logger
+from paddle_resume.manager import catalog
+from paddle_resume.manager.retention import Retention
 from paddle_resume.mirror import shares
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.uploader import STILL_RUNNING, Status, Uploader, not_mirrored
-from paddle_resume.state import ranks
-from paddle_resume.store import catalog, names
-from paddle_resume.store.retention import Retention
-from paddle_resume.trainer import long_waits
 
 _FAILURES = 3  # of one node, after which a newer checkpoint takes the upload's place
 

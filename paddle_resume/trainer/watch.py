@@ -10,10 +10,10 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
+from paddle_resume.core import names
+from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
-from paddle_resume.state import ranks
-from paddle_resume.store import names
 from paddle_resume.trainer import choice
 from paddle_resume.trainer.clock import Timetable
 from paddle_resume.trainer.signals import Signals

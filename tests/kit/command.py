@@ -11,10 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from paddle_resume.cli import main
-from paddle_resume.plan.layout import Layout
-from paddle_resume.plan.pieces import Box, Piece
-from paddle_resume.store import commit, staging, values
-from paddle_resume.store.manifest import Manifest
+from paddle_resume.core import values
+from paddle_resume.core.layout import Layout
+from paddle_resume.core.manifest import Manifest
+from paddle_resume.core.pieces import Box, Piece
+from paddle_resume.storage import commit, staging
 from tests.kit.stores import payload
 
 PROJECT = Path(__file__).parents[2]

@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from paddle_resume.store import manifest
+from paddle_resume.core import manifest
 
 
 def signed(content):

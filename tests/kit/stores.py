@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from paddle_resume.plan.layout import Layout
-from paddle_resume.plan.pieces import Piece
-from paddle_resume.store import catalog, commit, sweeper
-from paddle_resume.store.manifest import Manifest
-from paddle_resume.store.retention import Retention
-from paddle_resume.store.tensor_file import Payload
-from paddle_resume.store.writer import Commit, Writer
+from paddle_resume.core.layout import Layout
+from paddle_resume.core.manifest import Manifest
+from paddle_resume.core.pieces import Piece
+from paddle_resume.engine.writer import Commit, Writer
+from paddle_resume.formats.tensor_file import Payload
+from paddle_resume.manager import catalog
+from paddle_resume.manager.retention import Retention
+from paddle_resume.storage import commit, sweeper
 
 
 def payload(piece, array):

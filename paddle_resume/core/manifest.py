@@ -1,0 +1,169 @@
+"""The manifest: what a checkpoint holds and where. It is parsed as untrusted input."""
+
+import codecs
+import contextlib
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import xxhash
+from msgspec import Meta, Struct
+
+from paddle_resume.core import names
+from paddle_resume.core.layout import Layout
+from paddle_resume.core.pieces import Piece
+from paddle_resume.core.writes import first_coverage_fault
+from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, SaveError
+
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 1 << 30
+MAX_NODES = 1 << 16
+BLOCK_SIZE = 4 << 20
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+_CHECKSUM_LINE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",\n')
+
+
+class File(Struct, frozen=True):
+    """A file's size, and the checksum of each of its blocks."""
+
+    size: Count
+    xxh3: tuple[str, ...]
+
+
+class Stored(Struct, frozen=True):
+    """A piece, and the byte at which it starts in a file."""
+
+    piece: Piece
+    file: str
+    offset: Count
+
+
+class Metric(Struct, frozen=True):
+    """What a checkpoint scored, for the rule that keeps the best."""
+
+    name: str
+    value: float
+    greater_is_better: bool = False
+
+
+class Node(Struct, frozen=True):
+    """Where a folder stands in a save that lies on several disks."""
+
+    save: str  # the same on all of them
+    index: Count
+    count: Annotated[int, Meta(ge=1, le=MAX_NODES)]
+    pieces: Count  # distinct ones, in the whole save
+
+    @property
+    def manifest_name(self) -> str:
+        return names.node_manifest_name(self.index, self.count)
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    sequence: Count  # the order of saves in a run's folder
+    global_step: Count
+    saved_at: str
+    layout: Layout
+    optimizer: str | None  # the optimizer's class; None if only weights were saved
+    metadata: dict[str, Any]
+    block_size: Annotated[int, Meta(ge=1, le=64 << 20)] = BLOCK_SIZE
+    files: dict[str, File]
+    side_files: dict[str, File]  # for other tools; a resume reads none of them
+    pieces: tuple[Stored, ...]
+    after_stock: tuple[str, ...] = ()  # fingerprints of the stock checkpoints that the run's folder held at the save
+    metric: Metric | None = None
+    origins: tuple[str, ...] = ()  # an id for each start in an empty folder that this save knows of
+    node: Node | None = None  # if set, the files and the pieces are only this node's
+    joined_from: str | None = None  # the identity of the save on several disks that an upload made this one of
+
+    @property
+    def identity(self) -> str:
+        """Equal for the folders of one save, and for a copy, whose sequence number may differ."""
+        if self.node:
+            return self.node.save
+        return checksum(msgspec.json.encode([self.global_step, self.saved_at, self.files]))
+
+
+class _Head(Manifest, frozen=True, kw_only=True):
+    pieces: msgspec.Raw  # type: ignore[assignment]
+
+
+class _Version(Struct):
+    format_version: int
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def encode(manifest: Manifest) -> bytes:
+    """JSON with a key to a line. The first line holds the checksum of the rest."""
+    fields = msgspec.structs.asdict(manifest).items()
+    body = b",\n".join(b'"%s":%s' % (name.encode(), msgspec.json.encode(value)) for name, value in fields) + b"}"
+    if len(body) > MAX_MANIFEST_BYTES:
+        raise SaveError(f"The manifest would take {len(body)} bytes, and the limit is {MAX_MANIFEST_BYTES}.")
+    return b'{"checksum":"%s",\n%s' % (checksum(body).encode(), body)
+
+
+def looks_like_one(path: Path) -> bool:
+    """Other tools write files named manifest.json too."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return b'{"checksum":"' in file.read(32)
+    return False
+
+
+def read(path: Path, *, pieces: bool = True) -> Manifest:
+    """Parsing the pieces of a large job takes seconds, so whoever needs none should leave them out."""
+    try:
+        # Opening a pipe would block.
+        if not path.is_file():
+            raise DamagedCheckpointError(f"{path} is missing.")
+        if path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise DamagedCheckpointError(f"{path} is over the limit of {MAX_MANIFEST_BYTES} bytes.")
+        return decode(path.read_bytes(), path, pieces=pieces)
+    except OSError as error:
+        raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def decode(data: bytes, path: Path, *, pieces: bool = True) -> Manifest:
+    # Editors and version control add these without changing the content.
+    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").rstrip()
+    head = _CHECKSUM_LINE.match(data)
+    if not head or head[1].decode() != checksum(data[head.end() :]):
+        raise DamagedCheckpointError(f"{path} does not match its checksum.")
+    try:
+        version = msgspec.json.decode(data, type=_Version).format_version
+        if version != FORMAT_VERSION:
+            raise IncompatibleCheckpointError(
+                f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+                "Upgrade paddle_resume."
+            )
+        if pieces:
+            manifest = msgspec.json.decode(data, type=Manifest)
+        else:
+            manifest = msgspec.structs.replace(msgspec.json.decode(data, type=_Head), pieces=())
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{path} is not valid: {error}.") from error
+    if fault := _fault(manifest):
+        raise DamagedCheckpointError(f"{path} is not valid: {fault}.")
+    return manifest
+
+
+def _fault(manifest: Manifest) -> str | None:
+    for name, file in (*manifest.files.items(), *manifest.side_files.items()):
+        if any(part in ("", ".", "..") for part in name.split("/")) or "\\" in name or "\0" in name:
+            return f"{name!r} is not a file inside the checkpoint"
+        if len(file.xxh3) != -(-file.size // manifest.block_size):
+            return f"{name!r} has {len(file.xxh3)} checksums for {file.size} bytes"
+    for stored in manifest.pieces:
+        holder = manifest.files.get(stored.file)
+        if holder is None or stored.offset + stored.piece.nbytes > holder.size:
+            return f"{stored.piece.key} lies outside {stored.file!r}"
+    if node := manifest.node:
+        return None if node.index < node.count else f"it is of node {node.index + 1} of {node.count}"
+    return first_coverage_fault(stored.piece for stored in manifest.pieces if stored.piece.rank is None)

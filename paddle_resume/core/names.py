@@ -1,0 +1,70 @@
+"""The names of what a run's folder and a checkpoint's folder hold."""
+
+import re
+from pathlib import Path
+
+from paddle_resume.core.pieces import Section
+
+MANIFEST = "manifest.json"
+PENDING_MANIFEST = "manifest.json.pending"  # marks a folder that a commit is moving files into
+DAMAGE_NOTE = "DAMAGED.txt"  # in a checkpoint in which a load found damage
+UNCONFIRMED = "UNCONFIRMED"  # in a node's folder, until it is known that every node has committed its own
+LOCK = ".lock"
+SAVE_REQUEST = "SAVE"  # files that a person puts into a run's folder
+STOP_REQUEST = "STOP"
+
+# None of these matches checkpoint-*, which other tools take for a finished checkpoint.
+STAGING = ".staging-"
+DELETING = ".deleting-"
+_REPLACED = ".replaced-"
+DAMAGED = "damaged-"
+STOCK = "stock-"
+
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
+_OURS = re.compile(r"state-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+_TENSORS = re.compile(r"(model|optimizer|state)-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+_NODE_MANIFEST = re.compile(r"manifest-([0-9]{5})-of-[0-9]{5,}\.json")
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def step_of(name: str) -> int | None:
+    match = _CHECKPOINT.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def replaced(path: Path) -> Path:
+    """Where the checkpoint `path` waits while a save of the same step takes its place."""
+    return path.with_name(_REPLACED + path.name)
+
+
+def original(path: Path) -> Path:
+    """The reverse of `replaced`. Any other path stays as it is."""
+    name = path.name.removeprefix(_REPLACED)
+    return path if step_of(name) is None else path.with_name(name)
+
+
+def tensor_file_name(section: Section, rank: int, world_size: int) -> str:
+    return f"{section}-{rank + 1:05}-of-{world_size:05}.safetensors"
+
+
+def node_manifest_name(index: int, count: int) -> str:
+    """A second name, by which a node's manifest survives when the nodes' folders are copied into one."""
+    return f"manifest-{index + 1:05}-of-{count:05}.json"
+
+
+def node_of(name: str) -> int | None:
+    match = _NODE_MANIFEST.fullmatch(name)
+    return int(match[1]) - 1 if match else None
+
+
+def is_of_a_node(name: str) -> bool:
+    """Whether a save on several disks writes such a file, which one node's manifest may not list."""
+    return name == UNCONFIRMED or node_of(name) is not None or bool(_TENSORS.fullmatch(name))
+
+
+def is_our_file(name: str) -> bool:
+    """Whether only this package writes a file of that name."""
+    return bool(_OURS.fullmatch(name))

@@ -1,0 +1,1 @@
+"""This package lets the ranks of a job agree, and fail together."""

@@ -1,0 +1,1 @@
+"""This package saves and loads one checkpoint."""

@@ -1,0 +1,217 @@
+"""Matching a run's tensors with a checkpoint's, and refusing the load if they do not fit. No value changes here."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import paddle
+from msgspec.structs import replace
+
+from paddle_resume.core import listings
+from paddle_resume.core.arrays import converted, far_apart
+from paddle_resume.core.pieces import ITEM_SIZES, TIED, Key, Piece, is_of_extra_model
+from paddle_resume.core.places import Place
+from paddle_resume.core.reads import Misfit, SavedTensors, is_master
+from paddle_resume.distributed import ranks
+from paddle_resume.engine.planner import exchanged
+from paddle_resume.engine.reading import Source
+from paddle_resume.errors import IncompatibleCheckpointError, listed
+from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.log import logger
+from paddle_resume.state import topology
+from paddle_resume.state.optimizer import OptimizerState
+from paddle_resume.state.tensors import Live
+from paddle_resume.state.training import TrainingState
+
+_OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
+_FUSION_ADVICE = "If these parameters have never had a gradient, resume without tensor fusion. "
+_LENIENT_ADVICE = "To go on without the tensors that do not match, pass --ignore_unmatched_tensors true (strict=False)."
+
+
+def needed_by_all(lives: Iterable[Live]) -> list[Piece]:
+    """Collective. The whole tensors of which any rank holds a piece."""
+    wholes = [live.piece.whole() for live in lives]
+    return listings.distinct_pieces(exchanged(listings.bundled(wholes, [False] * len(wholes))[0]))
+
+
+def _refusal(path: Path, what: str, lines: list[str], advice: str) -> IncompatibleCheckpointError:
+    return IncompatibleCheckpointError("\n  ".join([f"{path} does not fit this {what}:", *lines]) + f"\n{advice}")
+
+
+def judge(misfit: Misfit, path: Path, what: str, advice: str, *, strict: bool, forgivable: bool = True) -> None:
+    """Raise, or warn if the user accepts missing and surplus tensors."""
+    if not misfit:
+        return
+    forgivable = forgivable and not misfit.changed and not misfit.of_shards
+    if strict or not forgivable:
+        raise _refusal(path, what, misfit.lines(), f"{advice} {_LENIENT_ADVICE}" if forgivable else advice)
+    if ranks.rank() == 0:
+        start = f"{path} does not quite fit this {what}. What it lacks starts fresh, and its surplus is left out:"
+        logger.warning("\n  ".join([start, *misfit.lines()]))
+
+
+@dataclass
+class Fit:
+    common: list[Source] = field(default_factory=list)
+    own: list[Source] = field(default_factory=list)
+    missing: list[Key] = field(default_factory=list)  # weights that stay as they are
+    untrained: set[str] = field(default_factory=set)  # parameters that get no gradient, beside those saved as such
+
+
+class Fitting:
+    def __init__(self, state: TrainingState, checkpoint: Checkpoint, *, strict: bool) -> None:
+        self._state = state
+        self._checkpoint = checkpoint
+        self._strict = strict
+        pieces = checkpoint.pieces("model") + checkpoint.pieces("optimizer")
+        self._saved = SavedTensors(piece for piece in pieces if not is_of_extra_model(piece))
+        self._ambiguous: set[str] = set()
+
+    def _place_of(self, name: str, tensor: paddle.Tensor) -> Place:
+        place, seat = self._state.places.of(name, tensor).as_saved(self._checkpoint.holds), topology.tensor_seat()
+        if place.boxes and self._checkpoint.manifest.layout.tensor_parallel == seat.degree > 1:
+            return place.as_cut_in(self._checkpoint.pieces_of(Key("model", place.name, part=place.part)), *seat)
+        return place
+
+    def _identified(self, piece: Piece) -> Piece:
+        return listings.identified(piece, self._ambiguous)
+
+    def fit(self, *, weights_only: bool, omitted: Container[str] = ()) -> Fit:
+        """Collective. Gives the optimizer room for the saved state, unless the load is refused.
+
+        `omitted` are weights that the checkpoint's format never holds.
+        """
+        with ranks.together():
+            self._state.model.find_base({piece.name for piece in self._checkpoint.pieces("model")})
+            lives = [live for live in self._state.weights(self._place_of) if live.piece.name not in omitted]
+            optimizer = None if weights_only else self._state.optimizer_state(self._place_of)
+        weights = needed_by_all(lives)
+        self._ambiguous = listings.ambiguous_experts(weights)
+        weights = [self._identified(piece) for piece in weights]
+        misfit = self._saved.misfit(weights, "model")
+        judge(misfit, self._checkpoint.path, "model", "Build the model that saved it.", strict=self._strict)
+        extra = [] if weights_only else self._fit_extra_models()
+        if optimizer:
+            lives += self._fit_optimizer(optimizer, weights)
+        self._warn_of_untied(weights)
+
+        fit = Fit(missing=misfit.missing, untrained=self._untrained(optimizer) if optimizer else set())
+        for saved, wanted in [(self._saved, lives), *extra]:
+            for live in wanted:
+                if (piece := saved.source(self._identified(live.piece))) is not None:
+                    fit.common.append(Source(piece, live))
+                    if (owner := self._owner_of_copy(piece)) is not None:
+                        fit.own.append(Source(replace(piece, rank=owner), live))
+        return fit
+
+    def _fit_extra_models(self) -> list[tuple[SavedTensors, list[Live]]]:
+        """Adding or removing such a model is a script's right, so it is no error."""
+        held = defaultdict(list)
+        for piece in filter(is_of_extra_model, self._checkpoint.pieces("optimizer")):
+            held[piece.name.rpartition("/")[0] + "/"].append(piece)
+        fitting, path = [], self._checkpoint.path
+        for model in self._state.extra_models:
+            if model.prefix not in held:
+                logger.warning(f"{path} does not hold {model.prefix[:-1]}, which stays as the script made it.")
+                continue
+            with ranks.together():
+                saved, lives = SavedTensors(held.pop(model.prefix)), model.listing(self._checkpoint.holds)
+            needed = needed_by_all(lives)
+            self._ambiguous |= listings.ambiguous_experts(needed)
+            misfit = saved.misfit(map(self._identified, needed), "optimizer")
+            judge(misfit, path, "extra model", "Build the model that saved it.", strict=self._strict)
+            fitting.append((saved, lives))
+        for prefix in held:
+            logger.warning(f"{path} holds {prefix[:-1]}, which this run does not use.")
+        return fitting
+
+    def _fit_optimizer(self, optimizer: OptimizerState, weights: list[Piece]) -> list[Live]:
+        saved, path = self._saved, self._checkpoint.path
+        with contextlib.ExitStack() as attempt:
+            with ranks.together():
+                self._check_kind(optimizer)
+                attempt.enter_context(
+                    optimizer.reshaped(
+                        lambda weight: saved.accumulators(self._identified(weight)),
+                        lambda weight: saved.is_precise(self._identified(weight)),
+                    )
+                )
+                lives = optimizer.listing()
+            needed = [self._identified(piece) for piece in needed_by_all(lives)]
+            misfit = saved.misfit(weights + needed, "optimizer")
+            # One parameter more or less is a changed model. Other slots for the same parameter are another optimizer.
+            had = {key.name for key in saved.tensors if key.section == "optimizer" and not is_master(key)}
+            both = had & {piece.name for piece in needed}
+            whole_parameters = not any(key.name in both for key in misfit.missing + misfit.surplus)
+            advice = _FUSION_ADVICE * (self._state.sharding.fuses_state and bool(misfit.missing)) + _OPTIMIZER_ADVICE
+            judge(misfit, path, "optimizer", advice, strict=self._strict, forgivable=whole_parameters)
+            self._check_shared_counters(lives)
+        return lives
+
+    def _check_kind(self, optimizer: OptimizerState) -> None:
+        checkpoint = self._checkpoint
+        if checkpoint.manifest.optimizer not in (optimizer.kind, None):  # stock checkpoints do not name it
+            change = f"it is {optimizer.kind}, and the checkpoint's was {checkpoint.manifest.optimizer}"
+            if not checkpoint.pieces("optimizer"):
+                raise _refusal(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)
+            logger.warning(f"The optimizer has changed: {change}. Its state is taken over if the slots are the same.")
+
+    def _check_shared_counters(self, lives: Sequence[Live]) -> None:
+        """Collective. With tensor fusion, the parameters of one buffer have one step count."""
+        sharers = defaultdict(list)
+        for live in lives:
+            if piece := self._saved.source(self._identified(live.piece)):
+                sharers[id(live.tensor)].append(piece)
+        shared = [pieces for pieces in sharers.values() if len(pieces) > 1]
+        self._checkpoint.fetch(piece for pieces in shared for piece in pieces)
+        with ranks.together():
+            for first, *others in shared:
+                value = self._checkpoint.read(first).tobytes()
+                if other := next((each for each in others if self._checkpoint.read(each).tobytes() != value), None):
+                    line = f"{first.key} and {other.key} differ, and tensor fusion keeps one value for both"
+                    raise _refusal(self._checkpoint.path, "optimizer", [line], "Resume without tensor fusion.")
+
+    def _owner_of_copy(self, piece: Piece) -> int | None:
+        """The saved rank whose own copy this rank takes, if any. Otherwise it takes the common one."""
+        copies, was = self._checkpoint.own_copies(piece), self._checkpoint.manifest.layout
+        if was.seats == self._state.layout.seats:
+            return ranks.rank() if ranks.rank() in copies else None
+        seat = topology.tensor_seat()
+        if seat.rank and was.tensor_parallel == seat.degree and was.rank_order[-1:] == ("tensor",):
+            return min((rank for rank in copies if rank % seat.degree == seat.rank), default=None)
+        return None
+
+    def _untrained(self, optimizer: OptimizerState) -> set[str]:
+        """Where the saved list of parameters without a gradient does not speak of all, their state tells."""
+        weights = optimizer.weights()
+        untrained = {name for name, weight in weights.items() if not self._saved.source(self._identified(weight))}
+        if (
+            self._checkpoint.manifest.layout.pipeline_parallel > 1
+            and self._checkpoint.manifest.layout != self._state.layout
+        ):
+            trained = {name for name, weight in weights.items() if self._saved.has_state(self._identified(weight))}
+            untrained |= weights.keys() - trained if trained else set(optimizer.frozen())
+        return untrained
+
+    def _warn_of_untied(self, needed: list[Piece]) -> None:
+        """Collective. A model that initialises its weights after Fleet has tied them trains two different ones."""
+        wanted = {piece.key for piece in needed}
+        pairs = []
+        for key, saved in self._saved.tensors.items() if ranks.rank() == 0 else ():
+            if key.section == "model" and key.part == TIED and key not in wanted:
+                start = replace(saved.whole(), span=(0, min(saved.whole().nbytes // ITEM_SIZES[saved.dtype], 4096)))
+                pairs.append((start, replace(start, part="")))
+        self._checkpoint.fetch(piece for pair in pairs for piece in pair)
+        with ranks.together():
+            apart = [copy.name for copy, first in pairs if far_apart(self._floats(copy), self._floats(first))]
+        if apart:
+            logger.warning(
+                f"The pipeline's stages held different values for the tied {listed(apart)}. This layout has one copy, "
+                "and takes the first stage's, so the loss may jump."
+            )
+
+    def _floats(self, piece: Piece) -> "np.ndarray[tuple[int], np.dtype[np.float64]]":
+        return converted(self._checkpoint.read(piece), piece.dtype, "F64").view(np.float64)

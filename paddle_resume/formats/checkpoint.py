@@ -1,0 +1,131 @@
+"""Reading one committed checkpoint."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from paddle_resume.core import manifest
+from paddle_resume.core.arrays import Bytes, move
+from paddle_resume.core.geometry import Transfer, transfers
+from paddle_resume.core.manifest import File, Stored
+from paddle_resume.core.pieces import ITEM_SIZES, Key, Piece, Section
+from paddle_resume.core.stretches import Stretch
+from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.formats.tensor_file import BlockReader, Reader, describe
+from paddle_resume.storage import nodes
+
+_OPEN_READERS = 4
+_STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted
+
+
+class Checkpoint:
+    """A checkpoint whose manifest is valid. Tensor bytes are checked as they are read."""
+
+    def __init__(self, path: Path, content: manifest.Manifest | None = None) -> None:
+        self.path = path
+        self.manifest = content or nodes.whole_in(path)
+        self._stored: dict[Key, list[Stored]] = defaultdict(list)
+        self._own_copies: dict[Piece, list[int]] = defaultdict(list)
+        for stored in self.manifest.pieces:
+            self._stored[stored.piece.key].append(stored)
+            if stored.piece.rank is not None:
+                self._own_copies[replace(stored.piece, rank=None)].append(stored.piece.rank)
+        self._threads = threading.local()
+
+    def check_sizes(self, only: Iterable[str] | None = None) -> None:
+        """Find missing and truncated tensor files without reading any."""
+        for name in self.manifest.files if only is None else only:
+            path, file = self.path / name, self.manifest.files[name]
+            try:
+                if not path.is_file():
+                    raise DamagedCheckpointError(f"{path} is missing.")
+                size = path.stat().st_size
+            except OSError as error:
+                raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+            if size != file.size:
+                raise DamagedCheckpointError(f"{path} has {size} bytes, and was saved with {file.size}.")
+
+    def check_bytes(self, only: Iterable[str] | None = None) -> None:
+        """Read every tensor file through."""
+        for name in self.manifest.files if only is None else only:
+            if not self._matches(name, self.manifest.files[name]):
+                raise DamagedCheckpointError(f"{self.path / name} does not match its checksums.")
+
+    def changed_side_files(self) -> list[str]:
+        return [name for name, file in self.manifest.side_files.items() if not self._matches(name, file)]
+
+    def _matches(self, name: str, file: File) -> bool:
+        path = self.path / name
+        try:
+            sized = path.is_file() and path.stat().st_size == file.size
+            return sized and describe(path, self.manifest.block_size) == file
+        except OSError:
+            return False
+
+    def pieces(self, section: Section) -> list[Piece]:
+        return [stored.piece for stored in self.manifest.pieces if stored.piece.section == section]
+
+    def pieces_of(self, key: Key) -> list[Piece]:
+        return [stored.piece for stored in self._stored.get(key, ())]
+
+    def holds(self, key: Key) -> bool:
+        return key in self._stored
+
+    def own_copies(self, piece: Piece) -> list[int]:
+        """The ranks that saved a copy of their own of just this piece."""
+        return self._own_copies.get(piece, [])
+
+    def _transfers(self, piece: Piece) -> Iterator[tuple[Stored, Transfer]]:
+        for stored in self._stored[piece.key]:
+            for transfer in transfers(stored.piece, piece):
+                yield stored, transfer
+
+    def position(self, piece: Piece) -> tuple[str, int]:
+        """Where a piece starts on disk. Reading in this order reads few blocks twice."""
+        return next(((stored.file, stored.offset) for stored, _ in self._transfers(piece)), ("", 0))
+
+    def stretches(self, piece: Piece) -> Iterator[Stretch]:
+        """The bytes that `read` goes through."""
+        for stored, (shape, source, _) in self._transfers(piece):
+            width = ITEM_SIZES[stored.piece.dtype]
+            start = stored.offset + source.start * width
+            yield Stretch(stored.file, start, start + source.extent(shape) * width)
+
+    def fetch(self, pieces: Iterable[Piece]) -> None:
+        """All ranks call this together before they read. It is for a checkpoint that lies on several disks."""
+
+    def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
+        """Put `piece` together from the saved pieces of its tensor, however those were cut."""
+        data = np.empty(piece.nbytes, np.uint8) if into is None else into
+        filled = 0
+        for stored, transfer in self._transfers(piece):
+            self._copy(stored, transfer, data)
+            filled += prod(transfer.shape)
+        if filled != prod(piece.stored_shape):
+            raise DamagedCheckpointError(f"{self.path} holds only a part of {piece.key}.")
+        return data
+
+    def _reader(self, name: str) -> Reader:
+        """Each thread keeps the last block of the last few files, since pieces may come from them in turn."""
+        readers: dict[str, BlockReader] = vars(self._threads).setdefault("readers", {})
+        reader = readers.pop(name, None)
+        readers[name] = reader or BlockReader(self.path / name, self.manifest.files[name], self.manifest.block_size)
+        if len(readers) > _OPEN_READERS:
+            del readers[next(iter(readers))]
+        return readers[name]
+
+    def _copy(self, stored: Stored, transfer: Transfer, data: Bytes) -> None:
+        reader, width = self._reader(stored.file), ITEM_SIZES[stored.piece.dtype]
+        shape, source, target = transfer
+        if source.extent(shape) == target.extent(shape) == prod(shape):
+            reader.read_into(stored.offset + source.start * width, data[target.start * width :][: prod(shape) * width])
+            return
+        for step in transfer.in_rows(_STRIDED_BYTES // width):
+            rows = np.empty(step.source.extent(step.shape) * width, np.uint8)
+            reader.read_into(stored.offset + step.source.start * width, rows)
+            move(step._replace(source=step.source._replace(start=0)), rows, data, stored.piece.dtype)

@@ -1,0 +1,160 @@
+"""From the arrays that stock ranks held to pieces of whole tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from msgspec import structs
+
+from paddle_resume.core.pieces import COUNTERS, MASTER, TIED, Piece, Shape, joined_shape
+from paddle_resume.core.places import Place, even_cut
+from paddle_resume.core.writes import first_coverage_fault
+from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
+from paddle_resume.formats.stock.arrays import Array
+from paddle_resume.formats.stock.contents import Held, refusal
+from paddle_resume.formats.stock.model import Model
+from paddle_resume.formats.stock.tensors import Files, Inventory
+
+_MAY_DRIFT = 1 << 16  # up to this many elements, replicas may be counters or statistics that differ between ranks
+_MOST_PADDING = 4096  # elements for each sharding rank
+
+
+class NotCoveredError(IncompatibleCheckpointError):
+    """The optimizer's files do not hold each element once. Unlike other refusals, it takes no model to see that."""
+
+
+class Reader(NamedTuple):
+    """The rank that loads, if it has the role that the rank of its number had."""
+
+    rank: int
+    tp: int
+    moe: int
+
+
+class _Copy(NamedTuple):
+    """One rank's copy of a weight, or that of one sharding group."""
+
+    name: str
+    tied: bool
+    tp: int | None
+    moe: int | None
+
+
+class Placing:
+    def __init__(self, files: Files, inventory: Inventory, model: Model) -> None:
+        self._folder, self._layout, self._sliced, self._model = files.folder, files.layout, inventory.sliced, model
+        self._shapes = {(self._name(name), tp): shape for (name, tp), shape in inventory.shapes.items()}
+        self._copies: dict[_Copy, dict[str, list[Held]]] = defaultdict(lambda: defaultdict(list))
+        for held, tied in self._untangled(inventory.held):
+            self._copies[_Copy(self._name(held.name), tied, held.seat.tp, held.seat.moe)][held.slot].append(held)
+        holders = defaultdict(set)
+        for copy in self._copies:
+            holders[copy.name].add(copy.moe)
+        # Of the optimizer's state, later expert ranks save only that of their experts.
+        experts = model.experts | {copy.name for copy, slots in self._copies.items() if copy.moe and any(slots)}
+        self._ambiguous = {name for name in experts if len(holders[name] - {None}) > 1}
+
+    def _name(self, name: str) -> str:
+        return self._model.aliases.get(name, name)
+
+    def _untangled(self, everything: list[Held]) -> Iterator[tuple[Held, bool]]:
+        """Each array that counts, and whether it is of a later stage's copy of a tied weight."""
+        sources: dict[str, dict[tuple[bool, str, int], list[Held]]] = defaultdict(lambda: defaultdict(list))
+        for held in everything:
+            name = self._name(held.name)
+            sources[name][held.name != name, held.name, held.seat.pp or 0].append(held)
+        for found in sources.values():
+            first, *others = (found[source] for source in sorted(found))
+            yield from ((held, False) for held in first)
+            slots = {held.slot for held in first}
+            if copy := next((other for other in others if {held.slot for held in other} == slots), None):
+                yield from ((held, True) for held in copy)
+            # Some formats have a weight under one name or rank, and its state under another.
+            for other in others:
+                yield from ((held, False) for held in other if held.slot not in slots)
+                slots |= {held.slot for held in other}
+
+    def pieces(self, reader: Reader | None = None) -> list[tuple[Piece, Array]]:
+        """Each piece starts at the start of its array. Of replicas, the first rank's counts, and the reader's own."""
+        common: dict[Piece, Array] = {}
+        own: dict[Piece, Array] = {}
+        try:
+            for copy in sorted(self._copies, key=lambda copy: (copy.moe or 0, copy.tp or 0)):
+                is_own = reader and copy.tp in (None, reader.tp) and copy.moe in (None, reader.moe)
+                for piece, array in self._pieces_of(copy):
+                    if common.setdefault(piece, array) != array and is_own and prod(piece.shape) <= _MAY_DRIFT:
+                        own[structs.replace(piece, rank=reader and reader.rank)] = array
+        except ValueError as error:
+            raise DamagedCheckpointError(f"{self._folder} is not valid: {error}.") from error
+        # With skip_save_model_weight, or --save_sharded_model under bfloat16, master weights stand for the weights.
+        weights = {(piece.name, piece.expert, piece.part) for piece in common if piece.section == "model"}
+        for piece, array in list(common.items()):
+            if piece.slot == MASTER and (piece.name, piece.expert, piece.part) not in weights:
+                common[structs.replace(piece, section="model", slot="")] = array
+        if fault := first_coverage_fault(piece for piece in common if piece.section == "model"):
+            raise DamagedCheckpointError(f"In {self._folder}, {fault}.")
+        if fault := first_coverage_fault(piece for piece in common if piece.section != "model"):
+            raise self._not_covered(fault)
+        return [*common.items(), *own.items()]
+
+    def _not_covered(self, reason: str) -> NotCoveredError:
+        return NotCoveredError(*refusal(self._folder, reason).args)
+
+    def _place(self, copy: _Copy, some: Array) -> Place:
+        name, degree = copy.name, self._layout.tensor_parallel
+        merged = self._shapes.get((name, None))
+        local = self._shapes.get((name, copy.tp), merged if merged and self._sliced else some.shape)
+        place = Place(name, local, expert=copy.moe if name in self._ambiguous else None, part=TIED * copy.tied)
+        if copy.tp is None:
+            return place
+        # A tensor that a model does not have is reported as surplus, for which its first part will do.
+        whole = self._model.shapes.get(name, local if self._model.shapes else None)
+        if whole is not None and (rule := self._model.rules.get(name)):
+            cut = even_cut(rule.axis, whole[rule.axis] // degree, copy.tp, degree, rule.blocks)
+            cut_place = replace(place, shape=whole).cut(cut)
+            if cut.size == whole[rule.axis] and (local == _local_shape(cut_place) or local == merged == whole):
+                return cut_place
+        if local == whole:
+            return place
+        return replace(place, part=",".join(filter(None, (place.part, f"tp{copy.tp}of{degree}"))))
+
+    def _pieces_of(self, copy: _Copy) -> Iterator[tuple[Piece, Array]]:
+        slots = self._copies[copy]
+        place = self._place(copy, max((held[0].array for held in slots.values()), key=lambda array: array.size))
+        local = _local_shape(place)
+        for slot, shards in slots.items():
+            arrays = [held.array for held in sorted(shards, key=lambda held: held.seat.shard or 0)]
+            first = arrays[0]
+            if not slot:
+                yield place.piece("model", first.dtype), first
+                if first.shape != local:
+                    raise ValueError(f"the ranks disagree on the shape of {copy.name}")
+            elif slot.endswith(COUNTERS) and first.size == 1:
+                yield place.summary(first.dtype, first.shape, slot), first
+            elif self._sliced and (self._layout.split_param or first.shape != local):
+                yield from self._slices(place, slot, arrays)
+            elif len(arrays) > 1 and not self._sliced:
+                raise self._not_covered(f"both {first.file} and {arrays[1].file} hold {copy.name}/{slot}")
+            elif first.shape == local:
+                yield place.piece("optimizer", first.dtype, slot), first
+            else:
+                yield place.summary(first.dtype, first.shape, slot, place.shard(None)), first
+
+    def _slices(self, place: Place, slot: str, arrays: list[Array]) -> Iterator[tuple[Piece, Array]]:
+        """The sharding ranks hold a flat, padded tensor in their order."""
+        size, total, start = prod(_local_shape(place)), sum(array.size for array in arrays), 0
+        if (
+            any(len(array.shape) != 1 for array in arrays)
+            or not 0 <= total - size < _MOST_PADDING * self._layout.sharding
+        ):
+            raise self._not_covered(f"the slices of {place.name}/{slot} do not add up to its {size} elements")
+        for array in arrays:
+            if (stop := min(start + array.size, size)) > start:
+                yield place.piece("optimizer", array.dtype, slot, (start, stop)), array
+            start = stop
+
+
+def _local_shape(place: Place) -> Shape:
+    return joined_shape(place.boxes, place.axis) if place.boxes else place.shape

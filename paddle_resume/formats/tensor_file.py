@@ -1,0 +1,132 @@
+"""Safetensors files with a checksum for each block.
+
+The safetensors library cannot hash as it writes, nor check a range as it reads.
+"""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+
+from paddle_resume.core.arrays import Bytes
+from paddle_resume.core.manifest import BLOCK_SIZE, File, Stored, checksum
+from paddle_resume.core.pieces import ITEM_SIZES, Piece
+from paddle_resume.errors import DamagedCheckpointError, SaveError
+
+
+class Payload(NamedTuple):
+    """A piece to write. Its bytes are asked for at its turn, so one at a time needs host memory."""
+
+    piece: Piece
+    data: Callable[[], Bytes]
+
+
+class _BlockWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = 0
+        self._hash = xxhash.xxh3_64()
+        self._sums: list[str] = []
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            room = BLOCK_SIZE - self._size % BLOCK_SIZE
+            part, data = data[:room], data[room:]
+            self._hash.update(part)
+            self._file.write(part)
+            self._size += len(part)
+            if len(part) == room:
+                self._sums.append(self._hash.hexdigest())
+                self._hash.reset()
+
+    def finish(self) -> File:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        last = [self._hash.hexdigest()] if self._size % BLOCK_SIZE else []
+        return File(self._size, (*self._sums, *last))
+
+
+def write_tensors(path: Path, payloads: Sequence[Payload]) -> tuple[File, list[Stored]]:
+    """Write and fsync one file."""
+    # Wide types first keep every tensor aligned for readers that map the file.
+    payloads = sorted(payloads, key=lambda payload: -ITEM_SIZES[payload.piece.dtype])
+    entries: dict[str, object] = {"__metadata__": {"format": "np"}}
+    seen = Counter(list(entries))
+    starts, end = [], 0
+    for piece, _ in payloads:
+        name = str(piece.key)
+        seen[name] += 1
+        starts.append(end)
+        end += piece.nbytes
+        entry = {"dtype": piece.dtype, "shape": piece.stored_shape, "data_offsets": (starts[-1], end)}
+        entries[name if seen[name] == 1 else f"{name}#{seen[name]}"] = entry
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
+
+    with path.open("xb") as file:
+        writer = _BlockWriter(file)
+        writer.write(memoryview(header))
+        for piece, fetch in payloads:
+            data = fetch()
+            if data.nbytes != piece.nbytes:
+                raise SaveError(f"{piece.key} changed from {piece.nbytes} to {data.nbytes} bytes during the save.")
+            writer.write(data.data)
+        written = writer.finish()
+    places = zip(payloads, starts, strict=True)
+    return written, [Stored(payload.piece, path.name, len(header) + start) for payload, start in places]
+
+
+def describe(path: Path, block_size: int = BLOCK_SIZE) -> File:
+    """The size and checksums of a file that other code wrote."""
+    with path.open("rb") as file:
+        sums = tuple(map(checksum, iter(lambda: file.read(block_size), b"")))
+        return File(file.tell(), sums)
+
+
+class Reader(Protocol):
+    def read_into(self, offset: int, out: Bytes) -> None: ...
+
+
+class BlockReader:
+    """Reads ranges of one file, and hands out no byte that it has not checked."""
+
+    def __init__(self, path: Path, expected: File, block_size: int) -> None:
+        self.path = path
+        self._expected = expected
+        self._block_size = block_size
+        # Neighbouring tensors share a block.
+        self._kept = np.empty(min(block_size, expected.size), np.uint8)
+        self._kept_index: int | None = None
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        try:
+            with self.path.open("rb") as file:
+                while out.size:
+                    index, skip = divmod(offset, self._block_size)
+                    length = min(self._block_size, self._expected.size - index * self._block_size)
+                    count = min(length - skip, out.size)
+                    if count == length:
+                        self._read_block(file, index, out[:count])
+                    else:
+                        if self._kept_index != index:
+                            self._kept_index = None
+                            self._read_block(file, index, self._kept[:length])
+                            self._kept_index = index
+                        out[:count] = self._kept[skip : skip + count]
+                    offset, out = offset + count, out[count:]
+        except OSError as error:
+            raise DamagedCheckpointError(f"{self.path} cannot be read: {error.strerror}.") from error
+
+    def _read_block(self, file: BinaryIO, index: int, out: Bytes) -> None:
+        start = file.seek(index * self._block_size)
+        count = file.readinto(out.data)  # type: ignore[attr-defined]
+        if count != out.size or checksum(out.data) != self._expected.xxh3[index]:
+            raise DamagedCheckpointError(
+                f"{self.path} does not match its checksum in bytes {start} to {start + out.size}."
+            )

@@ -1,1 +1,0 @@
-"""Pure geometry: pieces, coverage, who writes and who reads. No I/O and no Paddle."""

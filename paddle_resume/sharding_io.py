@@ -1,0 +1,171 @@
+"""The public face of saving and loading."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from paddle_resume.core.layout import Layout
+from paddle_resume.distributed import ranks
+from paddle_resume.engine import finding, loading
+from paddle_resume.engine.opened import Restored
+from paddle_resume.engine.request import Request, Saved
+from paddle_resume.engine.saving import DEFAULT_TIMEOUT, Saver
+from paddle_resume.errors import CheckpointError
+from paddle_resume.manager.catalog import clean_path
+from paddle_resume.manager.locate import Located
+from paddle_resume.manager.retention import Retention
+from paddle_resume.state.training import TrainingState
+
+__all__ = ["Restored", "Saved", "ShardingIO"]
+
+
+class ShardingIO:
+    """Checkpoints of a model, its optimizer, scheduler and loss scaler, and the random generators.
+
+    Pass the model and the optimizer as Fleet wrapped them. Every rank must make the same calls in
+    the same order; if one fails, all raise. `timeout` is how many seconds a save may take. With
+    `save_on_each_node`, ranks need not share a disk: each node saves to its own, and a load fetches from peers.
+    `extra_models` are further models by name, such as an average of the weights, whose tensors are saved too.
+    """
+
+    _load_settles_rates = True
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        *,
+        lr_scheduler: Any = None,
+        scaler: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        save_on_each_node: bool = False,
+        extra_models: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not timeout > 0:
+            raise CheckpointError(f"The checkpoint timeout must be a positive number of seconds, not {timeout}.")
+        self._state = TrainingState(model, optimizer, lr_scheduler, scaler, extra_models or {})
+        self.layout: Layout = self._state.layout
+        self._each_node = bool(save_on_each_node)
+        self._saver = Saver(self._state, timeout, each_node=self._each_node)
+
+    def prepare(self, output_dir: str | os.PathLike[str]) -> None:
+        """Lock `output_dir`, check that all ranks can write to it, and clear away what a killed save left.
+
+        The first save does this too. Call it earlier to learn of a fault before training.
+        """
+        self._saver.prepare(clean_path(output_dir))
+        with ranks.together():
+            self._state.base.describe()  # or the first save would pause to hash an adapter's base model
+
+    def number_after(self, sequence: int) -> None:
+        """Give later saves a higher sequence number than this, which is taken elsewhere. One rank may call it."""
+        self._saver.least_sequence = sequence
+
+    def reserve(self, *, weights_only: bool = False) -> None:
+        """Get the plan and the memory for background saves ready. Call it after the first optimizer step."""
+        self._saver.reserve(weights_only=weights_only)
+
+    def save(
+        self,
+        output_dir: str | os.PathLike[str],
+        step: int,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        weights_only: bool = False,
+        background: bool = False,
+        defer_optimizer_copy: bool = False,
+        total_limit: int | None = None,
+        keep: Collection[str] = (),
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: tuple[str, float] | None = None,
+        greater_is_better: bool = False,
+        write_files: Callable[[Path], None] | None = None,
+    ) -> Path:
+        """Save `output_dir`/checkpoint-`step`, and return that path.
+
+        Args:
+            extra: Further named values, which `load` hands back. They may differ between ranks.
+            metadata: JSON for the manifest. Rank 0's is saved.
+            weights_only: Leave out the optimizer's tensors. Such a checkpoint cannot be resumed.
+            background: Return once the state is copied, and write meanwhile. End with `wait`.
+            defer_optimizer_copy: Copy even the optimizer's state in the background. You must then
+                call `wait_for_copy` before the next optimizer step.
+            total_limit: After the commit, delete older checkpoints beyond this number.
+            keep: Names of checkpoints that are never deleted.
+            keep_every: Also keep every checkpoint whose step is a multiple of this.
+            keep_best: Also keep this many with the best `metric`.
+            metric: A name and this checkpoint's value, such as ("loss", 0.5). Rank 0's is saved.
+            greater_is_better: Whether the best value is the highest.
+            write_files: Called on one rank of each disk with a folder, to add files to the checkpoint.
+        """
+        request = Request(
+            run=clean_path(output_dir),
+            step=step,
+            extra=extra or {},
+            metadata=metadata or {},
+            weights_only=weights_only,
+            background=background,
+            defer_optimizer_copy=defer_optimizer_copy,
+            retention=Retention(total_limit, frozenset(keep), keep_every, keep_best),
+            write_files=write_files,
+            metric=metric,
+            greater_is_better=greater_is_better,
+        )
+        return self._saver.save(request)
+
+    @property
+    def saving(self) -> bool:
+        """Whether a background save has yet to be seen committed by `poll` or `wait`."""
+        return self._saver.saving
+
+    @property
+    def last_save(self) -> Saved | None:
+        """The last save that was seen committed."""
+        return self._saver.last
+
+    def wait_for_copy(self) -> None:
+        """Block until the optimizer may step again. Ranks need not call this together."""
+        self._saver.wait_for_copy()
+
+    def poll(self) -> bool:
+        """Whether the last save is committed. Raises `SaveError` if it failed."""
+        return self._saver.poll()
+
+    def wait(self) -> None:
+        """Block until the last save is committed. Raises `SaveError` if it failed."""
+        self._saver.wait()
+
+    def close(self) -> None:
+        """Give the last save a moment to commit, and unlock. It talks to no other rank, so is safe after an error."""
+        self._saver.close()
+
+    def load(
+        self,
+        path: str | os.PathLike[str] | Located,
+        *,
+        weights_only: bool = False,
+        missing_ok: bool = False,
+        strict: bool = True,
+        check: Callable[[Restored], None] | None = None,
+    ) -> Restored | None:
+        """Restore from a checkpoint's folder, or from the newest sound checkpoint in a run's folder.
+
+        Args:
+            weights_only: Restore only the model. A folder from `save_pretrained` will do for that.
+            missing_ok: Return None, and do not raise, if `path` holds no checkpoint at all.
+            strict: If false, tensors that only the model or only the checkpoint has get a warning, not an error.
+            check: Called before any tensor is changed. It raises to refuse the checkpoint.
+        """
+        self.wait()
+        if not isinstance(path, Located):
+            path = finding.find(
+                clean_path(path), weights_only=weights_only, missing_ok=missing_ok, each_node=self._each_node
+            )
+        restored = loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)
+        if restored and not weights_only and self._load_settles_rates:
+            with ranks.together():
+                self._state.rates.settle()
+        return restored

@@ -1,1 +1,0 @@
-"""Folders in the formats of PaddleNLP itself. No Paddle."""

@@ -1,0 +1,1 @@
+"""This package keeps checkpoints in folders and object stores. It needs no Paddle."""

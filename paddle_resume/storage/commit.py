@@ -1,0 +1,208 @@
+"""Turning a staging folder into a checkpoint, so that a kill at any instant loses none."""
+
+import atexit
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from paddle_resume.core import manifest, names
+from paddle_resume.core.manifest import Manifest
+from paddle_resume.errors import CheckpointError
+from paddle_resume.log import logger
+from paddle_resume.manager import catalog
+
+_in_use: dict[str, Path] = {}
+os.register_at_fork(after_in_child=_in_use.clear)
+
+
+def fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no fsync for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    fsync(path)
+
+
+def new_staging(run: Path) -> Path:
+    """A new folder for each attempt, so that the receipts of a crashed one never count."""
+    staging = run / f"{names.STAGING}{uuid.uuid4().hex}"
+    staging.mkdir(parents=True)
+    return staging
+
+
+@contextlib.contextmanager
+def scratch(run: Path) -> Iterator[Path]:
+    """A staging folder that outlasts saves: only the `tidy` of a later process takes it for a leftover."""
+    folder = new_staging(run)
+    _in_use[folder.name] = folder
+    try:
+        yield folder
+    finally:
+        _remove(folder)
+        del _in_use[folder.name]
+
+
+@atexit.register
+def _remove_scratch() -> None:
+    """An exit does not unwind a daemon thread, and its links would hold on to a checkpoint's space."""
+    for folder in list(_in_use.values()):
+        _remove(folder)
+
+
+def commit(
+    staging: Path, target: Path, content: Manifest, *, stale: Collection[str] = (), keep_as: str | None = None
+) -> None:
+    """Make `staging`, whose files are on disk, the checkpoint `target`.
+
+    `stale` is what `target` held before the save began. With `keep_as`, a checkpoint that is there
+    already gets that prefix to its name, and is not deleted. A node leaves it to `retire_replaced`.
+    """
+    encoded = manifest.encode(content)
+    if content.node:
+        write_durably(staging / names.UNCONFIRMED, b"")
+        write_durably(staging / content.node.manifest_name, encoded)
+    write_durably(staging / names.MANIFEST, encoded)
+    fsync(staging)
+    old = None
+    if keep_as:
+        old = target.rename(target.with_name(f"{keep_as}{target.name}-{uuid.uuid4().hex[:8]}"))
+    elif catalog.is_ours(target):
+        old = target.rename(names.replaced(target))
+    if not _rename(staging, target):
+        _move_into(staging, target, content, stale)
+    fsync(target.parent)
+    if old and keep_as:
+        logger.warning(f"{target.name} was saved anew. What was there before is now {old}.")
+    elif old and not content.node:
+        _retire(old, target)
+
+
+def kept_as(target: Path, *, is_stock: bool) -> str | None:
+    """The `keep_as` for what is in the way of a commit."""
+    if is_stock:
+        return names.STOCK
+    return names.DAMAGED if catalog.is_ours(target) and not catalog.examine(target, 0).is_sound else None
+
+
+def confirm(target: Path) -> None:
+    """Every node has committed its folder of this save."""
+    (target / names.UNCONFIRMED).unlink()
+    fsync(target)
+
+
+def retire_replaced(target: Path) -> None:
+    if (old := names.replaced(target)).exists():
+        _retire(old, target)
+
+
+def take_back(target: Path) -> None:
+    """Some node will never commit its folder of this save. What this one replaced comes back."""
+    (target / names.MANIFEST).rename(target / names.PENDING_MANIFEST)
+    fsync(target)
+    _clear_pending(target)
+    if (old := names.replaced(target)).exists():
+        _bring_back(old, target)
+    else:
+        with contextlib.suppress(OSError):
+            target.rmdir()
+
+
+def _rename(staging: Path, target: Path) -> bool:
+    """Commit by one rename, unless a script has made `target`. Then claim that folder for `_move_into`."""
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            (staging / names.MANIFEST).rename(target / names.PENDING_MANIFEST)
+            return False
+        try:
+            staging.rename(target)
+            return True
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+
+def _move_into(staging: Path, target: Path, content: Manifest, stale: Collection[str]) -> None:
+    fsync(target)
+    for name in os.listdir(staging):
+        source, destination = staging / name, target / name
+        # What a script wrote during the save wins, as it would after a blocking save.
+        if name in content.files or name in stale or not destination.exists():
+            if source.is_dir() and destination.is_dir():
+                shutil.rmtree(destination)
+            source.replace(destination)
+    fsync(target)
+    (target / names.PENDING_MANIFEST).rename(target / names.MANIFEST)
+    fsync(target)
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _retire(old: Path, new: Path) -> None:
+    """Delete a replaced checkpoint, but for the files that scripts added to it."""
+    with contextlib.suppress(CheckpointError):
+        content = manifest.read(old / names.MANIFEST)
+        for name in set(os.listdir(old)) - {*content.files, *content.side_files, *os.listdir(new)}:
+            if not (content.node and names.is_of_a_node(name)):
+                (old / name).rename(new / name)
+    delete(old)
+
+
+def delete(folder: Path) -> None:
+    _remove(withdraw(folder))
+
+
+def withdraw(folder: Path) -> Path:
+    """The rename that comes before a deletion, so that a kill leaves no half-deleted checkpoint."""
+    doomed = folder.rename(folder.with_name(f"{names.DELETING}{uuid.uuid4().hex}"))
+    fsync(folder.parent)
+    return doomed
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def tidy(run: Path) -> None:
+    """Clear away what a killed save left in `run`."""
+    for folder in catalog.numbered_folders(run):
+        if names.PENDING_MANIFEST in catalog.contents(folder):
+            _clear_pending(folder)
+    for path in (run / name for name in catalog.contents(run)):
+        if path.name.startswith((names.STAGING, names.DELETING)) and path.name not in _in_use:
+            _remove(path)
+        elif (original := names.original(path)) != path:
+            if not catalog.is_ours(original):
+                _bring_back(path, original)
+            elif not os.path.lexists(original / names.UNCONFIRMED):
+                _retire(path, original)
+
+
+def _clear_pending(folder: Path) -> None:
+    """What a script put there stays."""
+    with contextlib.suppress(CheckpointError):
+        content = manifest.read(folder / names.PENDING_MANIFEST)
+        of_node = (names.UNCONFIRMED, content.node.manifest_name) if content.node else ()
+        for name in {*content.files, *content.side_files, *of_node}.intersection(os.listdir(folder)):
+            (folder / name).unlink()
+    (folder / names.PENDING_MANIFEST).unlink()
+
+
+def _bring_back(old: Path, target: Path) -> None:
+    if target.exists():
+        delete(target)
+    old.rename(target)

@@ -1,0 +1,77 @@
+"""A save that lies on several disks. Each node's folder has a manifest of its own files."""
+
+from collections.abc import Container, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from paddle_resume.core import manifest, names
+from paddle_resume.core.manifest import Manifest, Stored
+from paddle_resume.core.pieces import Piece
+from paddle_resume.core.writes import first_coverage_fault
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
+
+
+def manifests_in(path: Path) -> list[Manifest]:
+    """The folder's own, and those of other nodes' folders that were copied into it."""
+    own = manifest.read(path / names.MANIFEST)
+    if own.node is None:
+        return [own]
+    beside = (each for each in sorted(path.glob("*.json")) if names.node_of(each.name) is not None)
+    found = (manifest.read(each) for each in beside if each.name != own.node.manifest_name)
+    return [own, *(each for each in found if each.identity == own.identity)]
+
+
+def joined(manifests: Sequence[Manifest], usable: Container[str] | None = None, near: Container[str] = ()) -> Manifest:
+    """One manifest for the `usable` files of all. Of a piece that several hold, one in a `near` file is taken."""
+    files = {name: file for each in manifests for name, file in each.files.items() if usable is None or name in usable}
+    pieces: dict[Piece, Stored] = {}
+    for stored in (stored for each in manifests for stored in each.pieces):
+        if stored.file in files and (stored.piece not in pieces or stored.file in near):
+            pieces[stored.piece] = stored
+    return replace(manifests[0], files=files, pieces=tuple(pieces.values()))
+
+
+def is_whole(content: Manifest, manifests: Sequence[Manifest]) -> bool:
+    """Whether `content`, which was joined from `manifests`, has every piece of the save."""
+    if content.node is None:
+        return content.files.keys() == manifests[0].files.keys()
+    common = (stored.piece for stored in content.pieces if stored.piece.rank is None)
+    return len(content.pieces) == content.node.pieces and first_coverage_fault(common) is None
+
+
+def absent(manifests: Sequence[Manifest]) -> str | None:
+    """Names the nodes whose manifests are not among these."""
+    present = {each.node.index for each in manifests if each.node}
+    count = node.count if (node := manifests[0].node) else 0
+    missing = [index + 1 for index in range(count) if index not in present]
+    return f"node {listed(missing)} of {count}" if missing else None
+
+
+def held_in(path: Path) -> Manifest:
+    """What one folder holds of a save, be that all of it or not."""
+    found = manifests_in(path)
+    return joined(found) if found[0].node else found[0]
+
+
+def stands_alone(path: Path) -> bool:
+    """Whether a node's folder needs no other, as under data parallel."""
+    try:
+        whole_in(path)
+    except CheckpointError:
+        return False
+    return True
+
+
+def whole_in(path: Path) -> Manifest:
+    found = manifests_in(path)
+    if found[0].node is None:
+        return found[0]
+    if is_whole(content := joined(found), found):
+        return replace(content, node=None)
+    if (missing := absent(found)) is None:
+        raise DamagedCheckpointError(f"The manifests in {path} do not add up to one checkpoint.")
+    raise IncompatibleCheckpointError(
+        f"{path} lacks what {missing} saved on its own disk. Resume on those nodes with --save_on_each_node true, "
+        "or copy the files of each node's folder into one."
+    )

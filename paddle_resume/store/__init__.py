@@ -1,1 +1,0 @@
-"""Checkpoints on disk: files, manifest, commit, catalog and retention. No Paddle."""

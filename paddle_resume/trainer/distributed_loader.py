@@ -1,0 +1,134 @@
+"""--distributed_dataloader: one rank reads for all the tensor and pipeline ranks that work on the same samples."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from importlib import import_module
+from typing import Any, TypeVar
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_resume import lineage
+from paddle_resume.data.cursor import Batches, Cursor, Source
+from paddle_resume.data.loader import ResumableLoader, Sizes, look_into
+from paddle_resume.data.samplers import iterates_like
+from paddle_resume.distributed import ranks
+from paddle_resume.errors import CheckpointError
+from paddle_resume.trainer import arguments, host
+
+T = TypeVar("T")
+
+# The host works these out from the length of the data, which only the reading rank knows.
+_COUNTS = ("len_dataloader", "num_train_epochs", "num_update_steps_per_epoch", "num_train_samples")
+
+
+@functools.cache
+def mend_loader(package: str) -> None:
+    """DistDataLoader makes its inner loader with positional arguments, among which Paddle has since put a new one."""
+    loader = import_module(f"{package}.data").DistDataLoader
+    stock_init = loader.__init__
+    names = list(inspect.signature(stock_init).parameters)[1:]
+
+    def by_name(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return make(**dict(zip(names, args, strict=False)), **kwargs)
+
+    @functools.wraps(stock_init)
+    def init(*args: Any, **kwargs: Any) -> None:
+        with host.wrapped(paddle.io, "DataLoader", by_name):
+            stock_init(*args, **kwargs)
+
+    loader.__init__ = init
+
+
+def resumable(loop: host.Loop) -> tuple[host.Loop, ResumableLoader]:
+    """The loader for `loop`, and `loop` with the same counts on all ranks."""
+    loader = loop.train_dataloader
+    flags = host.batching(loop.args), loop.args.seed, arguments.data_resume(loop.args)
+    stock = lineage.ancestor(type(loader), "DistDataLoader")
+    if not (stock and iterates_like(loader, stock) and type(loader).__next__ is stock.__next__):
+        return loop, ResumableLoader(loader, *look_into(loader, *flags))
+    relay = _Relay(loader, import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place)
+
+    def look() -> Sizes:
+        relay.source, sizes = look_into(loader._dataloader, *flags)
+        return sizes
+
+    counts = relay.shared(lambda: {name: getattr(loop, name) for name in _COUNTS})
+    return replace(loop, **counts), ResumableLoader(loader, relay, relay.shared(look))
+
+
+class _Relay(Source):
+    """The reading rank's source, as every rank of its group sees it.
+
+    DistDataLoader's own iteration takes any error for the end of the data, and never starts a second epoch.
+    """
+
+    source: Source  # only on the reading rank
+
+    def __init__(self, loader: Any, copy_to_place: Callable[[Any, Any], Any]) -> None:
+        self._copy_to_place = copy_to_place
+        self._loader = loader
+        self._reads = bool(loader._need_data)
+
+    def shared(self, work: Callable[[], T]) -> T:
+        """What `work` returns on the reading rank. If it raises there, the whole group raises."""
+        if not self._reads:
+            result, failure = self._broadcast(None)
+            if failure:
+                raise failure
+            return result  # type: ignore[no-any-return]
+        try:
+            result = work()
+        except Exception as error:
+            kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
+            message = f"Rank {ranks.rank()}, which reads the data for this one, failed: {type(error).__name__}: {error}"
+            self._broadcast((None, kind(message)))
+            raise
+        self._broadcast((result, None))
+        return result
+
+    def _broadcast(self, value: Any) -> Any:
+        """Across the first stage, and from there down each pipeline."""
+        loader, box = self._loader, [value]
+        if loader.pp_rank == 0 and loader.mp_group.nranks > 1:
+            dist.broadcast_object_list(box, loader.mp_src_rank, loader.mp_group)
+        if loader._pp_group is not None:
+            dist.broadcast_object_list(box, loader._pp_group.ranks[0], loader._pp_group)
+        return box[0]
+
+    def start(self, epoch: int, previous: Cursor) -> Cursor:
+        return self.shared(lambda: self.source.start(epoch, previous))
+
+    def batches(self, cursor: Cursor) -> Batches:
+        # All ranks keep the whole cursor, so that a run without the flag can resume from each one's.
+        ready: list[Any] = []
+
+        def own() -> Batches:
+            yield from self.source.batches(cursor)
+
+        def read() -> Cursor | None:
+            for batch, after in items:
+                ready.append(self._copy_to_place(batch, paddle.framework._current_expected_place()))
+                return after
+            return None
+
+        with closing(own()) as items:
+            while after := self.shared(read):
+                yield self._loader._broadcast_data(ready.pop() if self._reads else None), after
+
+    def check(self, cursor: Cursor) -> None:
+        if self._reads:
+            self.source.check(cursor)
+
+    def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> bool:
+        return not self._reads or self.source.catch_up(cursor, epoch_over=epoch_over)
+
+    def completed(self, cursor: Cursor, *, large_too: bool) -> Cursor:
+        return self.source.completed(cursor, large_too=large_too) if self._reads else cursor
+
+    def end_epoch(self) -> None:
+        if self._reads:
+            self.source.end_epoch()

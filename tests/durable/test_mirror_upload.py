@@ -1,0 +1,274 @@
+"""Uploads, against a real S3 server."""
+
+import dataclasses
+import errno
+import json
+import logging
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import traceback
+
+import pytest
+
+from paddle_resume import MirrorError
+from paddle_resume.core.manifest import Metric
+from paddle_resume.manager.retention import Retention
+from paddle_resume.mirror import address, shares
+from paddle_resume.mirror.bucket import Bucket
+from paddle_resume.mirror.uploader import Uploader
+from paddle_resume.storage import commit
+from tests.kit import command, s3
+from tests.kit.files import flip_bit
+from tests.kit.s3 import files
+from tests.kit.stores import save
+
+pytestmark = pytest.mark.quick
+
+ALL = Retention()
+WEIGHTS = "model-00001-of-00001.safetensors"
+
+
+@pytest.fixture
+def uploader(store):
+    made = Uploader(Bucket(address.parse(store.url, "url")))
+    yield made
+    made.give_up()
+
+
+def mirror(uploader, path, retention=ALL):
+    uploader.offer(path, retention)
+    assert uploader.wait(120)
+    assert uploader.give_up() is None
+
+
+def test_a_checkpoint_arrives_byte_for_byte_with_its_manifest_last(tmp_path, store, uploader):
+    path = command.save(tmp_path, 1, files={"tokenizer/a b[1]*.json": "{}", "empty": ""})
+    (path / "added by a script").write_text("later")
+    mirror(uploader, path)
+    assert [key for method, key in store.requests if method == "PUT"][-1] == "checkpoint-1/manifest.json"
+    assert (store.folders(), store.files("checkpoint-1")) == (["checkpoint-1"], files(path))
+    assert os.listdir(tmp_path) == ["checkpoint-1"]
+
+    store.requests.clear()
+    mirror(uploader, path)
+    assert {method for method, _ in store.requests} == {"GET"}
+    mirror(uploader, save(tmp_path, 2, 2), Retention(1))
+    assert store.folders() == ["checkpoint-2"]
+    assert next(key for method, key in store.requests if method == "DELETE" and "/" in key).endswith("manifest.json")
+
+
+def test_retention_rules_apply_in_the_store_and_spare_what_is_not_ours(tmp_path, store, uploader):
+    others = ["checkpoint-0/model_state.pdparams", "notes.txt"]
+    for name in others:
+        store.write(name, b"theirs")
+    losses = {1: 0.1, 2: 0.5, 3: 0.4, 5: 0.7}
+    *earlier, last = (command.save(tmp_path, step, metric=Metric("loss", loss)) for step, loss in losses.items())
+    store.copy_in(*earlier)
+    mirror(uploader, last, Retention(1, keep_every=3, keep_best=1))
+    assert store.folders() == ["checkpoint-0", "checkpoint-1", "checkpoint-3", "checkpoint-5", "notes.txt"]
+
+
+def test_a_run_that_went_back_is_the_newest_and_deletes_nothing_ahead_of_it(tmp_path, store, uploader, log):
+    store.copy_in(save(tmp_path / "old", 90, 9))
+    for step in (1, 2):
+        mirror(uploader, save(tmp_path / "new", step, step), Retention(1))
+    assert store.folders() == ["checkpoint-2", "checkpoint-90"]
+    assert json.loads(store.read("checkpoint-2/manifest.json"))["sequence"] == uploader.highest_sequence == 11
+    assert sum("has not got as far as" in line for line in log) == 1
+
+
+@pytest.mark.parametrize("slow", ["GET", "PUT"])
+def test_a_slow_store_finishes_a_rotated_checkpoint_and_skips_to_the_newest(tmp_path, store, uploader, log, slow):
+    arrived, released = store.hold(lambda method, key: method == slow)
+    first = files(save(tmp_path, 1, 1))
+    uploader.offer(tmp_path / "checkpoint-1", ALL)
+    assert arrived.wait(120)
+    for step in (2, 3):
+        uploader.offer(save(tmp_path, step, step, limit=1), ALL)
+    commit.tidy(tmp_path)
+    assert not (tmp_path / "checkpoint-1").exists()
+    assert not uploader.wait(0)
+    released.set()
+    assert uploader.wait(120)
+    assert store.folders() == ["checkpoint-1", "checkpoint-3"]
+    assert store.files("checkpoint-1") == first
+    assert any(line.startswith("WARNING") and "skips checkpoint-2" in line for line in log)
+
+
+def test_a_second_attempt_still_has_a_rotated_checkpoint(tmp_path, store, uploader):
+    path = save(tmp_path, 1, 1)
+    saved = files(path)
+
+    def fail_once(method, key, environ):
+        if key.endswith(WEIGHTS) and path.exists():
+            commit.delete(path)
+            raise s3.Refusal(403, "AccessDenied", "Not now")
+
+    store.hook = fail_once
+    mirror(uploader, path)
+    assert (store.files("checkpoint-1"), os.listdir(tmp_path)) == (saved, [])
+
+
+def test_a_request_that_was_given_up_cannot_overwrite_a_later_upload(tmp_path, store, uploader):
+    arrived, released = store.hold(lambda method, key: key.endswith(WEIGHTS) and not arrived.is_set())
+    uploader.offer(save(tmp_path, 1, 1), ALL)
+    assert arrived.wait(120)
+    assert uploader.give_up()
+    later = Uploader(Bucket(address.parse(store.url, "url")))
+    later.offer(path := save(tmp_path, 1, 2), ALL)
+    later.wait(1)  # the time in which it would get ahead
+    released.set()
+    s3.wait_for_uploads()
+    assert (store.folders(), store.files("checkpoint-1")) == (["checkpoint-1"], files(path))
+
+
+def test_an_exit_in_mid_upload_leaves_no_links(tmp_path, store):
+    arrived, released = store.hold(lambda method, key: True)
+    script = (
+        "import sys, pathlib; from paddle_resume.mirror import address, bucket, uploader;"
+        "made = uploader.Uploader(bucket.Bucket(address.parse(sys.argv[1], 'url')));"
+        "made.offer(pathlib.Path(sys.argv[2]), uploader.Retention()); sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, store.url, save(tmp_path, 1, 1)], stdin=subprocess.PIPE):
+        assert arrived.wait(120)
+        assert len(os.listdir(tmp_path)) == 2
+    released.set()
+    assert os.listdir(tmp_path) == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_node_whose_folder_was_replaced_since_the_deal_sends_nothing(tmp_path, store, uploader, index):
+    share = shares.deal({0: shares.holding(save(tmp_path, 1, 1))}, "token")[0]
+    store.write(".unfinished-checkpoint-1", b"token")
+    uploader.offer(save(tmp_path, 1, 2), ALL, dataclasses.replace(share, index=index))
+    assert uploader.wait(120)
+    assert "was replaced" in str(uploader.give_up())
+    assert store.names() == [".unfinished-checkpoint-1"]
+
+
+def test_a_later_node_does_not_wait_for_an_upload_that_the_store_has_already(tmp_path, store, uploader):
+    store.copy_in(path := save(tmp_path, 1, 1))
+    uploader.offer(path, ALL, shares.Share("token", index=1, count=2))
+    assert uploader.wait(20)
+    assert uploader.give_up() is None
+
+
+@pytest.mark.parametrize("change", ["replaced", "rotated", "damaged"])
+def test_without_hard_links_a_checkpoint_that_changes_gets_no_manifest(tmp_path, store, uploader, monkeypatch, change):
+    def refuse(*paths):
+        raise OSError(errno.EPERM, "no hard links")
+
+    monkeypatch.setattr(os, "link", refuse)
+    arrived, released = store.hold(lambda method, key: key.startswith("checkpoint-1/state"))
+    uploader.offer(path := save(tmp_path, 1, 1), ALL)
+    assert arrived.wait(120)
+    if change == "replaced":
+        shutil.rmtree(path)
+        save(tmp_path, 1, 2)
+    elif change == "rotated":
+        commit.delete(path)
+    else:
+        flip_bit(path / WEIGHTS, -1)
+    released.set()
+    assert uploader.wait(120)
+    assert "did not reach" in str(uploader.give_up())
+    assert "checkpoint-1/manifest.json" not in store.names()
+    mirror(uploader, save(tmp_path, 2, 3))
+    assert store.folders() == ["checkpoint-2"]
+
+
+def test_the_store_holds_one_whole_version_all_through_a_replacement(tmp_path, store, uploader):
+    mirror(uploader, save(tmp_path, 1, 1))
+    versions, seen = [files(tmp_path / "checkpoint-1"), files(save(tmp_path, 1, 2))], []
+
+    def look(method, key, environ):
+        if method in ("PUT", "DELETE"):
+            folders = [name.partition("/")[0] for name in store.names() if name.endswith("/manifest.json")]
+            seen.append([store.files(folder) for folder in folders])
+
+    store.hook = look
+    mirror(uploader, tmp_path / "checkpoint-1", Retention(1))
+    assert len(seen) > 8
+    assert all(whole and all(each in versions for each in whole) for whole in seen)
+    assert [store.files(folder) for folder in store.folders()] == versions[1:]
+
+
+def warned(log, text):
+    """An event for when the log has had `text`."""
+    event, handler = threading.Event(), logging.getLogger("PaddleNLP").handlers[-1]
+    handler.addFilter(lambda record: text not in record.getMessage() or not event.set())
+    return event
+
+
+@pytest.mark.parametrize("newer", [False, True])
+def test_a_store_that_goes_away_in_mid_upload_gets_the_newest_when_it_is_back(tmp_path, store, uploader, log, newer):
+    store.hook = lambda method, key, environ: key == f"checkpoint-1/{WEIGHTS}" and store.go_away()
+    failed, numbers = warned(log, "is tried again"), random.getstate()
+    uploader.offer(newest := save(tmp_path, 1, 1), ALL)
+    assert failed.wait(120)
+    if newer:
+        failed.clear()
+        uploader.offer(newest := save(tmp_path, 2, 2), ALL)
+        assert failed.wait(120)
+    assert not uploader.wait(0)
+    assert random.getstate() == numbers
+    store.hook = lambda *request: None
+    store.come_back()
+    assert uploader.wait(120)
+    assert uploader.give_up() is None
+    assert store.requests.count(("PUT", "checkpoint-1/state-00001-of-00001.safetensors")) == 1
+    assert (store.folders(), store.files(newest.name)) == ([newest.name], files(newest))
+
+
+def test_errors_and_logs_quote_no_credentials(store, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", token := "dummy-token-of-the-tests")
+
+    def quote(method, key, environ):
+        raise s3.Refusal(403, "AccessDenied", f"{environ['HTTP_AUTHORIZATION']} {s3.KEY} {s3.SECRET} {token} no entry")
+
+    store.hook = quote
+    with pytest.raises(MirrorError, match="no entry") as refused:
+        Bucket(address.parse(store.url, "url"), patience=600).objects()
+    monkeypatch.setitem(sys.modules["fsspec"].config.conf["s3"], "endpoint_url", "http://a:hush@127.0.0.1:no-port")
+    with pytest.raises(MirrorError, match=r"127\.0\.0\.1") as away:
+        Bucket(address.parse(store.url, "url")).objects()
+    assert s3.KEY not in caplog.text
+    for error in (refused.value, away.value):
+        assert error.__context__ is None
+        text = "".join(traceback.format_exception(error, limit=0))
+        assert not [secret for secret in (s3.KEY, s3.SECRET, token, "hush") if secret in text]
+
+
+def test_the_environment_alone_sets_the_endpoint(store):
+    del sys.modules["fsspec"].config.conf["s3"]["endpoint_url"]
+    client = Bucket(address.parse(store.url, "url"))._fs.connect()
+    assert client.meta.endpoint_url == f"http://127.0.0.1:{store.port}"
+
+
+@pytest.mark.parametrize("typed", ["s3://b/My run", " S3://b/My run/ ", "\ufeffs3://b//My run//\r\n"])
+def test_urls_as_people_type_them(typed):
+    assert str(address.parse(typed, "url")) == "s3://b/My run"
+
+
+@pytest.mark.parametrize(
+    ("typed", "reason"),
+    [
+        ("s3://key:hush@b/run", "credentials"),
+        ("s3://hush/hush@b/run", "credentials"),
+        ("s3://b/run?secret=hush", "credentials"),
+        ("https://key:hush@host/b", "AWS_ENDPOINT_URL"),
+        ("b/hush", "must be a URL"),
+        ("s3://", "a bucket"),
+        ("s3://b/../hush", "a bucket"),
+        (3, "must be a URL"),
+    ],
+)
+def test_a_wrong_url_is_refused_and_not_repeated(typed, reason):
+    with pytest.raises(MirrorError, match=reason) as raised:
+        address.parse(typed, "url")
+    assert "hush" not in str(raised.value)
