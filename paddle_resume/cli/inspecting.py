@@ -10,11 +10,11 @@ from paddle_resume.cli.listing import number
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, WRONG_USE, Report
 from paddle_resume.core.pieces import Piece
 from paddle_resume.errors import CheckpointError
+from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.formats.stock.arrays import Array
 from paddle_resume.offline import choosing, contents, stock_files, summaries
 from paddle_resume.offline.summaries import Summary, lookup
-from paddle_resume.storage import nodes
 
 _MAIN_ARGUMENTS = (
     "per_device_train_batch_size",

@@ -9,11 +9,12 @@ import click
 from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
 from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError
+from paddle_resume.formats import nodes
 from paddle_resume.manager import catalog
 from paddle_resume.manager.retention import Retention, candidate
 from paddle_resume.offline import choosing, summaries
 from paddle_resume.offline.summaries import Summary, lookup
-from paddle_resume.storage import commit, lock, nodes
+from paddle_resume.storage import commit, lock
 
 
 def prune(

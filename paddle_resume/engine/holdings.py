@@ -12,10 +12,10 @@ from paddle_resume.core.manifest import Manifest
 from paddle_resume.distributed import ranks
 from paddle_resume.engine.peers import SpreadCheckpoint
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
+from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.log import logger
 from paddle_resume.manager import catalog
-from paddle_resume.storage import nodes
 
 
 @dataclass

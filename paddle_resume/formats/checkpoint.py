@@ -16,8 +16,8 @@ from paddle_resume.core.manifest import File, Stored
 from paddle_resume.core.pieces import ITEM_SIZES, Key, Piece, Section
 from paddle_resume.core.stretches import Stretch
 from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.formats import nodes
 from paddle_resume.formats.tensor_file import BlockReader, Reader, describe
-from paddle_resume.storage import nodes
 
 _OPEN_READERS = 4
 _STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted

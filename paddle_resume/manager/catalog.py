@@ -7,13 +7,13 @@ from pathlib import Path
 
 from paddle_resume.core import manifest, names
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
+from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.formats.stock import description, folders
 from paddle_resume.formats.stock.description import Description
 from paddle_resume.formats.stock.file_names import TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.formats.stock_checkpoint import check_stock
 from paddle_resume.log import logger
-from paddle_resume.storage import nodes
 
 
 @dataclass(frozen=True)

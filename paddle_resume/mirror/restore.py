@@ -12,6 +12,7 @@ from paddle_resume.errors import (
     MirrorError,
     listed,
 )
+from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.log import logger
 from paddle_resume.manager import catalog
@@ -20,7 +21,7 @@ from paddle_resume.mirror import download, shelf
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Bucket
 from paddle_resume.mirror.shelf import Copy, Shelf
-from paddle_resume.storage import commit, nodes
+from paddle_resume.storage import commit
 
 # For how long a request is repeated when somebody waits for it.
 PATIENCE_SECONDS = 30.0

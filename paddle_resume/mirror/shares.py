@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from paddle_resume.core import manifest, names
+from paddle_resume.formats import nodes
 from paddle_resume.mirror.address import stays_inside
-from paddle_resume.storage import nodes
 
 NOT_COPIED = (names.MANIFEST, names.PENDING_MANIFEST, names.DAMAGE_NOTE, names.UNCONFIRMED)
 

@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from paddle_resume.core import manifest, names
 from paddle_resume.core.manifest import Manifest
 from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.mirror import rotation, shares
 from paddle_resume.mirror.address import Address
 from paddle_resume.mirror.bucket import Missing
 from paddle_resume.mirror.shares import Share
 from paddle_resume.mirror.shelf import UNFINISHED, Shelf, Survey
-from paddle_resume.storage import commit, nodes
+from paddle_resume.storage import commit
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # between two looks for another node's work
 

@@ -13,6 +13,7 @@ from paddle_resume.core.arrays import Bytes
 from paddle_resume.core.manifest import Stored
 from paddle_resume.core.pieces import Piece
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
+from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.formats.stock import values
 from paddle_resume.formats.stock.arrays import Array, parsing
@@ -24,7 +25,6 @@ from paddle_resume.formats.tensor_file import BlockReader
 from paddle_resume.manager import catalog
 from paddle_resume.offline import contents, stock_files, summaries
 from paddle_resume.offline.meter import Advance, Meter, silent
-from paddle_resume.storage import nodes
 
 _STEP = 8 << 20  # bytes; a multiple of every element's size
 
