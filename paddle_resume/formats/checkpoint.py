@@ -1,15 +1,19 @@
 """Reading one committed checkpoint."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from paddle_resume.core import manifest
+from paddle_resume.core import manifest, values
 from paddle_resume.core.arrays import Bytes, move
 from paddle_resume.core.geometry import Transfer, transfers
 from paddle_resume.core.manifest import File, Stored
@@ -22,9 +26,31 @@ from paddle_resume.formats.tensor_file import BlockReader, Reader, describe
 _OPEN_READERS = 4
 _STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted
 
+DTYPES: dict[str, np.dtype[Any]] = {
+    code: np.dtype(kind)
+    for code, kind in {
+        "BOOL": "bool",
+        "U8": "uint8",
+        "I8": "int8",
+        "I16": "int16",
+        "I32": "int32",
+        "I64": "int64",
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F8_E5M2": ml_dtypes.float8_e5m2,
+        "BF16": ml_dtypes.bfloat16,
+        "F16": "float16",
+        "F32": "float32",
+        "F64": "float64",
+        "C64": "complex64",
+    }.items()
+}
+
 
 class Checkpoint:
     """A checkpoint whose manifest is valid. Tensor bytes are checked as they are read."""
+
+    has_manifest = True  # False if `manifest` was made up from files that record no checksums and no values
+    is_spread = False  # True if the files lie on several disks, so that `fetch` must come before `read`
 
     def __init__(self, path: Path, content: manifest.Manifest | None = None) -> None:
         self.path = path
@@ -36,6 +62,11 @@ class Checkpoint:
             if stored.piece.rank is not None:
                 self._own_copies[replace(stored.piece, rank=None)].append(stored.piece.rank)
         self._threads = threading.local()
+
+    @property
+    def step(self) -> int | None:
+        """The step at which the checkpoint was saved, or None for a folder of weights alone."""
+        return self.manifest.global_step
 
     def check_sizes(self, only: Iterable[str] | None = None) -> None:
         """Find missing and truncated tensor files without reading any."""
@@ -96,6 +127,10 @@ class Checkpoint:
             start = stored.offset + source.start * width
             yield Stretch(stored.file, start, start + source.extent(shape) * width)
 
+    def is_local(self, piece: Piece) -> bool:
+        """Return True if this rank can read `piece` without `fetch`."""
+        return True
+
     def fetch(self, pieces: Iterable[Piece]) -> None:
         """All ranks call this together before they read. It is for a checkpoint that lies on several disks."""
 
@@ -109,6 +144,24 @@ class Checkpoint:
         if filled != prod(piece.stored_shape):
             raise DamagedCheckpointError(f"{self.path} holds only a part of {piece.key}.")
         return data
+
+    def read_array(self, piece: Piece) -> NDArray[Any]:
+        """Return the elements of `piece` as a flat array of their own type."""
+        return self.read(piece).view(DTYPES[piece.dtype])
+
+    def whole_tensors(self) -> dict[Key, Piece]:
+        """Return the weights and then the optimizer's state, without the copies that ranks or stages keep."""
+        pieces = self.pieces("model") + self.pieces("optimizer")
+        found = {piece.key: piece for piece in pieces if piece.rank is None and not piece.key.is_tied_copy}
+        return {key: found[key].whole() for key in sorted(found, key=lambda key: (key.section, natural_key(key)))}
+
+    def decode(self, piece: Piece) -> Any:
+        """Return the value that a piece of the "state" section encodes. Tensors in it become numpy arrays."""
+
+        def array(raw: values.RawTensor) -> NDArray[Any]:
+            return np.frombuffer(raw.data, DTYPES[raw.dtype]).reshape(raw.shape)
+
+        return values.decode(self.read(piece).data, f"{piece.name} in {self.path}", array)
 
     def _reader(self, name: str) -> Reader:
         """Each thread keeps the last block of the last few files, since pieces may come from them in turn."""
@@ -129,3 +182,8 @@ class Checkpoint:
             rows = np.empty(step.source.extent(step.shape) * width, np.uint8)
             reader.read_into(stored.offset + step.source.start * width, rows)
             move(step._replace(source=step.source._replace(start=0)), rows, data, stored.piece.dtype)
+
+
+def natural_key(name: object) -> list[str]:
+    """Return a sort key that puts layers.2 before layers.10."""
+    return [word.zfill(20) if index % 2 else word for index, word in enumerate(re.split("([0-9]+)", str(name)))]

@@ -37,6 +37,8 @@ class _Unchecked(BlockReader):
 class StockCheckpoint(Checkpoint):
     """Its manifest is made up from the files. That names no optimizer, and has neither checksums nor state pieces."""
 
+    has_manifest = False
+
     def __init__(
         self, found: Description, files: Files, inventory: Inventory, model: Model, reader: Reader | None = None
     ) -> None:
@@ -61,6 +63,10 @@ class StockCheckpoint(Checkpoint):
             pieces=tuple(pieces),
         )
         super().__init__(found.path, content)
+
+    @property
+    def step(self) -> int | None:
+        return self.description.global_step
 
     def _reader(self, name: str) -> BlockReader:
         array = self._rearranged.get(name)
