@@ -1,39 +1,42 @@
-"""Where a piece's elements lie in the whole tensor, and what two pieces share."""
+"""This module works out which elements two pieces share, and whether pieces cover their tensor exactly once."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from paddle_resume.core.pieces import Box, Piece, Shape
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from paddle_resume.core.pieces import ITEM_SIZES, Box, Bytes, Piece, Shape, Span
 
 
 class Window(NamedTuple):
-    """A strided view of a piece's flat data, counted in elements."""
+    """A window is a strided view of a piece's flat data, counted in elements."""
 
     start: int
     strides: Shape
 
     def moved(self, inner: Box, outer: Box) -> "Window":
-        """Given that this views `outer`, the view of `inner`."""
+        """Return the window on the box `inner`, given that this is the window on the box `outer`."""
         steps = zip(inner.offset, outer.offset, self.strides, strict=True)
         return Window(self.start + sum((a - b) * stride for a, b, stride in steps), self.strides)
 
     def extent(self, shape: Shape) -> int:
-        """The number of elements from the view's first to its last."""
+        """Return the number of elements from the window's first to its last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
 
 
 class Transfer(NamedTuple):
-    """A box of elements to copy from one piece's data to another's."""
+    """A transfer is a box of elements to copy from one piece's data to another's."""
 
     shape: Shape
     source: Window
     target: Window
 
     def in_rows(self, most: int) -> Iterator["Transfer"]:
-        """The same copy in steps that each span about `most` elements of the source, or one row."""
+        """Split the transfer into parts that each span about `most` elements of the source, or one row."""
         rows = max(most // self.source.strides[0], 1)
         for row in range(0, self.shape[0], rows):
             source, target = (Window(at.start + row * at.strides[0], at.strides) for at in (self.source, self.target))
@@ -41,6 +44,7 @@ class Transfer(NamedTuple):
 
 
 def intersect(a: Box, b: Box) -> Box | None:
+    """Return the box that two boxes share, or None."""
     starts = tuple(map(max, a.offset, b.offset))
     ends = [min(p + m, q + n) for p, m, q, n in zip(a.offset, a.shape, b.offset, b.shape, strict=True)]
     shape = tuple(end - start for start, end in zip(starts, ends, strict=True))
@@ -70,7 +74,7 @@ def _flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def _patches(piece: Piece) -> Iterator[tuple[Box, Window]]:
-    """Each box of the whole tensor that the piece holds, with its place in the piece's data."""
+    """Yield each box of the whole tensor that the piece holds, with its window in the piece's data."""
     shape = piece.local_shape
     origin = (0,) * len(shape)
     start, stop = _span(piece)
@@ -85,12 +89,12 @@ def _patches(piece: Piece) -> Iterator[tuple[Box, Window]]:
             yield Box(offset, part.shape), data.moved(part, Box(origin, shape))
 
 
-def _span(piece: Piece) -> tuple[int, int]:
+def _span(piece: Piece) -> Span:
     return piece.span or (0, prod(piece.local_shape))
 
 
-def transfers(source: Piece, target: Piece) -> Iterator[Transfer]:
-    """The copies that give `target` the elements that it shares with `source`."""
+def plan_transfers(source: Piece, target: Piece) -> Iterator[Transfer]:
+    """Yield the transfers that give `target` the elements that it shares with `source`."""
     if source.boxes == target.boxes and source.axis == target.axis:
         (held_from, held_to), (wanted_from, wanted_to) = _span(source), _span(target)
         if (start := max(held_from, wanted_from)) < (stop := min(held_to, wanted_to)):
@@ -111,7 +115,7 @@ def _meet(some: tuple[Box, ...], others: tuple[Box, ...]) -> bool:
 
 
 def coverage_fault(pieces: Sequence[Piece]) -> str | None:
-    """Why these pieces of one tensor do not hold each of its elements exactly once, if they do not."""
+    """Return why these pieces of one tensor do not hold each element exactly once, or None if they do."""
     first = pieces[0]
     if len(pieces) == 1 and first.is_whole:
         return None
@@ -125,7 +129,7 @@ def coverage_fault(pieces: Sequence[Piece]) -> str | None:
 
 
 def _held_boxes(pieces: Sequence[Piece]) -> tuple[Box, ...]:
-    """Spans that follow each other are joined first, since sharding cuts a local tensor into many."""
+    """Return the boxes that the pieces hold. Adjacent spans are joined first, since sharding makes many."""
     locals_: dict[tuple[tuple[Box, ...], int], list[Piece]] = defaultdict(list)
     for piece in pieces:
         locals_[piece.boxes, piece.axis].append(piece)
@@ -141,7 +145,7 @@ def _held_boxes(pieces: Sequence[Piece]) -> tuple[Box, ...]:
 
 @lru_cache(256)
 def _cover(boxes: tuple[Box, ...]) -> tuple[int, bool]:
-    """The number of elements in the boxes, and whether any is in two."""
+    """Return the number of elements in the boxes, and whether any element is in two of them."""
     return sum(prod(box.shape) for box in boxes), _overlap(boxes)
 
 
@@ -159,3 +163,24 @@ def _overlap(boxes: Sequence[Box]) -> bool:
             return True
         active.append(box)
     return False
+
+
+def first_coverage_fault(pieces: Iterable[Piece]) -> str | None:
+    """Return the first coverage fault among the pieces of any number of tensors, or None."""
+    tensors = defaultdict(list)
+    for piece in pieces:
+        tensors[piece.section, piece.name, piece.slot, piece.expert, piece.rank, piece.part].append(piece)
+    return next(filter(None, map(coverage_fault, tensors.values())), None)
+
+
+def move(transfer: Transfer, source: Bytes, target: Bytes, dtype: str) -> None:
+    """Carry out a transfer from the bytes of one piece to the bytes of another."""
+    width = ITEM_SIZES[dtype]
+    _view(target, transfer.shape, transfer.target, width)[...] = _view(source, transfer.shape, transfer.source, width)
+
+
+def _view(data: Bytes, shape: Shape, window: Window, width: int) -> NDArray[Any]:
+    return as_strided(data.view(f"u{width}")[window.start :], shape, [stride * width for stride in window.strides])
+
+
+transfers = plan_transfers  # TEMP

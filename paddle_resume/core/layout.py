@@ -1,4 +1,4 @@
-"""How a run is spread over ranks."""
+"""This module defines the record of how a run is spread over ranks."""
 
 from typing import Annotated
 
@@ -8,7 +8,10 @@ Degree = Annotated[int, Meta(ge=1)]
 
 
 class Layout(Struct, frozen=True, omit_defaults=True):
-    """The number of ranks and the degrees of parallelism. A degree of 1 means "not used"."""
+    """A layout gives the number of ranks and the degrees of parallelism. A degree of 1 means "not used".
+
+    The field names are keys in the manifest, and must not change.
+    """
 
     world_size: Degree
     data_parallel: int = 1
@@ -19,17 +22,19 @@ class Layout(Struct, frozen=True, omit_defaults=True):
     tensor_parallel: Degree = 1
     pipeline_parallel: Degree = 1
     sep_parallel: Degree = 1  # Fleet runs context parallel in the same groups
-    rank_order: tuple[str, ...] = ()  # how ranks are numbered, from the slowest axis on; only if `splits_model`
+    rank_order: tuple[str, ...] = ()  # the axes by which ranks are numbered, slowest first; only if `splits_model`
 
     @property
     def splits_model(self) -> bool:
-        """Whether several ranks work on the same samples."""
+        """True if several ranks work on the same samples, each with a part of the model or of the sequence."""
         return max(self.tensor_parallel, self.pipeline_parallel, self.sep_parallel) > 1
 
     @property
-    def seats(self) -> tuple[object, ...]:
-        """Equal for two layouts if each rank has the same role in both."""
+    def rank_roles(self) -> tuple[object, ...]:
+        """A value that is equal for two layouts if each rank has the same role in both."""
         return self.world_size, self.tensor_parallel, self.pipeline_parallel, self.sep_parallel, self.rank_order
+
+    seats = rank_roles  # TEMP
 
     def __str__(self) -> str:
         if self.world_size == 1:

@@ -1,18 +1,24 @@
-"""Which saved tensor fills which needed one, and who reads it."""
+"""This module plans a load: which saved tensor fills which needed one, in what type, and which rank reads it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
+import ml_dtypes
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from paddle_resume.core.pieces import FLOATS, MASTER, OWN_VALUE, TIED, Key, Piece
+from paddle_resume.core.pieces import FLOATS, MASTER, OWN_VALUE, TIED, Bytes, Key, Piece
 from paddle_resume.errors import listed
+
+_NUMPY_FLOATS: dict[str, Any] = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32, "F64": np.float64}
 
 
 @dataclass(frozen=True)
 class Misfit:
-    """How the saved tensors and the needed ones differ."""
+    """A misfit lists how the saved tensors differ from the needed ones. It is false if they do not."""
 
     missing: list[Key]
     surplus: list[Key]
@@ -23,10 +29,11 @@ class Misfit:
 
     @property
     def of_shards(self) -> bool:
-        """Whether some of it comes from the layout, and not from the model."""
+        """True if some of the difference comes from the layout, and not from the model."""
         return any(key.expert is not None or key.part not in ("", TIED) for key in self.missing + self.surplus)
 
     def lines(self) -> list[str]:
+        """Return the differences, and advice on them, as lines for an error or a warning."""
         kinds: dict[str, Sequence[object]] = {
             "not in the checkpoint": self.missing,
             "only in the checkpoint": self.surplus,
@@ -50,15 +57,17 @@ class Misfit:
 
 
 def is_weight(key: Key | Piece) -> bool:
+    """Return True for a weight, also for one outside the model that is saved with the optimizer."""
     return key.section == "model" or key.slot == OWN_VALUE
 
 
 def is_master(key: Key | Piece) -> bool:
+    """Return True for the float32 master copy of a weight."""
     return key.slot.rpartition(".")[2] == MASTER
 
 
 class SavedTensors:
-    """The whole tensors of a checkpoint."""
+    """This class indexes the whole tensors of a checkpoint, and matches needed pieces with them."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.tensors = {piece.key: piece for piece in pieces if piece.rank is None}
@@ -70,21 +79,22 @@ class SavedTensors:
                 self._accumulators.setdefault(_owner(key), []).append(piece)
 
     def accumulators(self, weight: Piece) -> list[Piece]:
+        """Return the saved optimizer state of a weight, without its master weight."""
         return self._accumulators.get(_owner(weight), [])
 
     def has_state(self, weight: Piece) -> bool:
-        """Whether the optimizer had accumulators for this weight."""
+        """Return True if the saved optimizer had accumulators for this weight."""
         return _owner(weight) in self._accumulators
 
     def is_precise(self, weight: Piece) -> bool:
-        """Whether more of the weight was saved than half precision holds."""
+        """Return True if the weight, or its master weight, was saved in more than half precision."""
         saved = self._masters.get(_owner(weight)) or self._weights.get(_owner(weight))
         return saved is not None and saved.dtype in ("F32", "F64")
 
     def source(self, needed: Piece) -> Piece | None:
-        """The elements of `needed`, in the saved tensor that fills it.
+        """Return the piece to read in order to fill `needed`, or None if the checkpoint has none.
 
-        Where the precision changes, a weight and its master weight both come from the more precise one saved.
+        Where the precision changes, a weight and its master weight both come from the more precise copy that was saved.
         """
         saved = self.tensors.get(needed.key)
         if saved and saved.dtype == needed.dtype:
@@ -119,10 +129,12 @@ class SavedTensors:
 
 
 def _owner(key: Key | Piece) -> tuple[str, int | None, str]:
+    """Return what identifies the parameter that a weight or its optimizer state belongs to."""
     return key.name, key.expert, key.part
 
 
 def _fills(saved: Piece, needed: Piece) -> bool:
+    """Return True if the shapes are equal, and the types are equal or both floats."""
     return saved.shape == needed.shape and (saved.dtype == needed.dtype or {saved.dtype, needed.dtype} <= FLOATS)
 
 
@@ -130,10 +142,29 @@ def _form(piece: Piece) -> str:
     return f"{piece.dtype}{list(piece.shape)}"
 
 
-def readers(sizes: Sequence[int], count: int) -> list[int]:
-    """For replicas in their order on disk, which of `count` holders reads each. Each gets one even run of them."""
+def assign_readers(sizes: Sequence[int], count: int) -> list[int]:
+    """Return which of `count` ranks reads each replica, given the replicas' sizes in their order on disk.
+
+    Each rank gets one contiguous run, and the runs have about the same size.
+    """
     total = sum(sizes) or 1
     return [
         min((2 * end - size) * count // (2 * total), count - 1)
         for size, end in zip(sizes, accumulate(sizes), strict=True)
     ]
+
+
+def convert_floats(data: Bytes, dtype: str, wanted: str) -> Bytes:
+    """Return floats of the type `dtype` as the type `wanted`, rounded to the nearest."""
+    if dtype == wanted:
+        return data
+    result: Bytes = data.view(_NUMPY_FLOATS[dtype]).astype(_NUMPY_FLOATS[wanted]).view(np.uint8)
+    return result
+
+
+def are_far_apart(copy: NDArray[Any], first: NDArray[Any]) -> bool:
+    """Return True if two pipeline stages' copies of a tied weight differ by more than rounding explains."""
+    return bool(np.abs(copy - first).max(initial=0) > 0.1 * np.abs(first).max(initial=0))
+
+
+readers = assign_readers  # TEMP

@@ -1,4 +1,8 @@
-"""Nested Python values as bytes, without pickle: MessagePack, with a tag on every container."""
+"""This module turns nested Python values into bytes and back, without pickle.
+
+The encoding is MessagePack with a tag on every container, so that a tuple or a set comes back as what it was. msgspec's
+tagged structs cannot describe it, since a union of theirs may not hold both `str` and `bytes`.
+"""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -18,7 +22,7 @@ _ARRAY_KINDS = "biufcSU"
 
 
 class RawTensor(NamedTuple):
-    """A framework's tensor, with its type named as in safetensors."""
+    """A raw tensor is the bytes of a framework's tensor, with its type named as in safetensors."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -32,7 +36,7 @@ def _are_plain(items: list[Any]) -> bool:
 
 
 def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None] = lambda value: None) -> bytes:
-    """Encode `value`. `what` names it in errors, and `as_raw` recognises a framework's tensors."""
+    """Return `value` as bytes. `what` names it in errors, and `as_raw` recognises a framework's tensors."""
 
     def pack(value: Any, depth: int) -> object:
         if depth > MAX_DEPTH:
@@ -49,10 +53,8 @@ def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None
         for tag, kind in _SEQUENCES.items():
             if isinstance(value, kind):
                 items = list(value)  # type: ignore[call-overload]
-                return [
-                    tag,
-                    items if depth < MAX_DEPTH and _are_plain(items) else [pack(each, depth + 1) for each in items],
-                ]
+                is_flat = depth < MAX_DEPTH and _are_plain(items)
+                return [tag, items if is_flat else [pack(each, depth + 1) for each in items]]
         for tag, kind in _MAPPINGS.items():
             if isinstance(value, kind):
                 pairs = value.items()  # type: ignore[attr-defined]
@@ -71,6 +73,8 @@ def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None
 
 
 def decode(data: bytes | memoryview, what: str, from_raw: Callable[[RawTensor], object] = lambda raw: raw) -> Any:
+    """Return the value in `data`, or raise DamagedCheckpointError. `from_raw` makes a framework's tensors."""
+
     def unpack(value: Any, depth: int) -> object:
         if depth > MAX_DEPTH:
             raise ValueError(f"it nests over {MAX_DEPTH} levels deep")

@@ -1,45 +1,98 @@
-"""Who writes which piece."""
+"""This module plans a save: which rank writes which piece.
 
+Each rank lists what it holds as bundles, so that ranks which hold the same pieces send them only once. From all the
+listings, each rank then works out its own share of the same plan.
+"""
+
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
-from paddle_resume.core.geometry import coverage_fault
-from paddle_resume.core.listings import Bundle, Listing, ambiguous_experts, identified
-from paddle_resume.core.pieces import Piece, Section
+import msgspec
+from msgspec import Struct
+
+from paddle_resume.core.geometry import first_coverage_fault as first_coverage_fault  # TEMP: drop the "as"
+from paddle_resume.core.pieces import Piece, Section, drop_expert_rank, find_ambiguous_experts, kind_of
 from paddle_resume.errors import SaveError
 
 
+class Bundle(Struct, frozen=True, eq=False):
+    """A bundle is a rank's pieces of one kind, which tend to be held by the same ranks."""
+
+    pieces: tuple[Piece, ...]
+    nbytes: int
+    may_drift: bool  # the pieces look replicated, but nothing keeps the replicas equal
+
+    @property
+    def of_experts(self) -> bool:
+        return self.pieces[0].expert is not None
+
+
+Listing = Sequence[Bundle]
+
+
+def bundle_pieces(pieces: Sequence[Piece], may_drift: Sequence[bool]) -> tuple[list[Bundle], list[int]]:
+    """Return a rank's listing, and the index in `pieces` of each piece in it. Pieces that may drift come first."""
+    groups = defaultdict(list)
+    for position, (piece, drifts) in enumerate(zip(pieces, may_drift, strict=True)):
+        groups[not drifts, kind_of(piece)].append(position)
+    ordered = sorted(groups.items())
+    listing = []
+    for (is_stable, _), positions in ordered:
+        members = tuple(pieces[at] for at in positions)
+        listing.append(Bundle(members, sum(piece.nbytes for piece in members), not is_stable))
+    return listing, [at for _, positions in ordered for at in positions]
+
+
+def encode_bundle(bundle: Bundle) -> bytes:
+    # Compress it, since a gather pads every rank's message to the longest.
+    return zlib.compress(msgspec.msgpack.encode(bundle), 1)
+
+
+def decode_listings(encoded: Sequence[Sequence[bytes]]) -> list[list[Bundle]]:
+    """Return every rank's listing, given its encoded bundles. Equal bundles become one object."""
+    decoded = cache(lambda blob: msgspec.msgpack.decode(zlib.decompress(blob), type=Bundle))
+    return [list(map(decoded, blobs)) for blobs in encoded]
+
+
+def distinct_pieces(listings: Iterable[Listing]) -> list[Piece]:
+    """Return each piece in the listings once."""
+    bundles = dict.fromkeys(bundle for listing in listings for bundle in listing)
+    return list(dict.fromkeys(piece for bundle in bundles for piece in bundle.pieces))
+
+
 class Site(NamedTuple):
-    """A position in a rank's listing."""
+    """A site is a position in one rank's listing."""
 
     rank: int
     position: int
 
 
 class Comparison(NamedTuple):
-    """A replica that may have drifted. Who writes it is settled anew at each save."""
+    """A comparison is for a replica that may have drifted. Each save decides anew who writes it."""
 
     piece: Piece
     first: Site  # the lowest rank's copy, which is the common one
-    writer: Site  # writes that, if its own equals it
+    writer: Site  # writes the common copy, if its own copy equals that
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of a plan, by position in its listing. Pieces are as they are stored."""
+    """A share is one rank's part of a plan: the pieces as they are stored, by their position in its listing."""
 
     writes: dict[int, Piece] = field(default_factory=dict)
     compares: dict[int, Comparison] = field(default_factory=dict)
-    totals: Counter[Section] = field(default_factory=Counter)  # of distinct pieces on all nodes, if there are several
+    totals: Counter[Section] = field(default_factory=Counter)  # counts all distinct pieces, if there are several nodes
 
 
 def plan_writes(listings: Sequence[Listing], rank: int, node: Collection[int] | None = None) -> Share:
-    """Give each piece to one of its holders, with the bytes balanced over the ranks. Returns the share of `rank`.
+    """Give each piece to one rank that holds it, with the bytes balanced, and return the share of `rank`.
 
-    Each rank checks the coverage of some of the tensors, so all must stop if one raises. With `node`, the ranks that
-    share this one's disk, those write all that they hold, whatever other nodes have too.
+    `node` lists the ranks that share this rank's disk. If it is given, those ranks write all that they hold, even what
+    other nodes have too. Each rank checks the coverage of only some tensors, so all must stop if one raises.
     """
     starts: dict[Bundle, dict[int, int]] = defaultdict(dict)  # for each holder, where in its listing the bundle starts
     for holder, listing in enumerate(listings):
@@ -50,12 +103,12 @@ def plan_writes(listings: Sequence[Listing], rank: int, node: Collection[int] | 
     stored = _as_stored(starts)
     _check_coverage(stored.values(), rank, len(listings))
 
-    # With sharding, nearly all bundles are private, and other ranks need only their size.
+    # With sharding, nearly all bundles have one holder, and other ranks need only their size.
     share, loads = Share(), [0] * len(listings)
     if node is not None:
         share.totals.update(piece.section for piece in {piece for pieces in stored.values() for piece in pieces})
     repeated = _repeated(stored.values())
-    homes: dict[Piece, dict[Bundle, int]] = defaultdict(dict)
+    occurrences: dict[Piece, dict[Bundle, int]] = defaultdict(dict)  # a piece's index in each of its bundles
     for bundle, pieces in stored.items():
         if len(starts[bundle]) == 1 and repeated.isdisjoint(pieces):
             loads[next(iter(starts[bundle]))] += bundle.nbytes
@@ -63,14 +116,14 @@ def plan_writes(listings: Sequence[Listing], rank: int, node: Collection[int] | 
                 share.writes.update(enumerate(pieces, starts[bundle][rank]))
         else:
             for index, piece in enumerate(pieces):
-                homes[piece][bundle] = index
+                occurrences[piece][bundle] = index
 
     def site(piece: Piece, holder: int) -> Site:
-        bundle = next(bundle for bundle in homes[piece] if holder in starts[bundle])
-        return Site(holder, starts[bundle][holder] + homes[piece][bundle])
+        bundle = next(bundle for bundle in occurrences[piece] if holder in starts[bundle])
+        return Site(holder, starts[bundle][holder] + occurrences[piece][bundle])
 
     replicas = []
-    for piece, bundles in homes.items():
+    for piece, bundles in occurrences.items():
         holders = (
             starts[next(iter(bundles))] if len(bundles) == 1 else {at: 0 for each in bundles for at in starts[each]}
         )
@@ -82,11 +135,11 @@ def plan_writes(listings: Sequence[Listing], rank: int, node: Collection[int] | 
             share.writes[site(piece, rank).position] = piece
     # The large ones go first, so that the small ones even things out.
     for size, piece, holders in sorted(replicas, key=lambda replica: -replica[0]):
-        if not (near := holders if node is None else [holder for holder in sorted(node) if holder in holders]):
+        if not (candidates := holders if node is None else [holder for holder in sorted(node) if holder in holders]):
             continue
-        writer = min(near, key=loads.__getitem__)
+        writer = min(candidates, key=loads.__getitem__)
         loads[writer] += size
-        if rank in holders and all(bundle.may_drift for bundle in homes[piece]):
+        if rank in holders and all(bundle.may_drift for bundle in occurrences[piece]):
             share.compares[site(piece, rank).position] = Comparison(
                 piece, site(piece, min(holders)), site(piece, writer)
             )
@@ -96,14 +149,16 @@ def plan_writes(listings: Sequence[Listing], rank: int, node: Collection[int] | 
 
 
 def _as_stored(bundles: Collection[Bundle]) -> dict[Bundle, Sequence[Piece]]:
-    ambiguous = ambiguous_experts(piece for bundle in bundles if bundle.of_experts for piece in bundle.pieces)
+    """Return each bundle's pieces as a checkpoint names them, without needless expert ranks."""
+    ambiguous = find_ambiguous_experts(piece for bundle in bundles if bundle.of_experts for piece in bundle.pieces)
     return {
-        bundle: [identified(piece, ambiguous) for piece in bundle.pieces] if bundle.of_experts else bundle.pieces
+        bundle: [drop_expert_rank(piece, ambiguous) for piece in bundle.pieces] if bundle.of_experts else bundle.pieces
         for bundle in bundles
     }
 
 
 def _repeated(groups: Iterable[Sequence[Piece]]) -> set[Piece]:
+    """Return the pieces that occur in more than one group."""
     seen: set[Piece] = set()
     repeated: set[Piece] = set()
     for pieces in groups:
@@ -113,6 +168,7 @@ def _repeated(groups: Iterable[Sequence[Piece]]) -> set[Piece]:
 
 
 def _check_coverage(groups: Collection[Sequence[Piece]], rank: int, world_size: int) -> None:
+    """Raise SaveError if a tensor in this rank's portion of the names is not covered exactly once."""
     names = set(sorted({piece.name for pieces in groups for piece in pieces})[rank::world_size])
     if fault := first_coverage_fault({piece: None for pieces in groups for piece in pieces if piece.name in names}):
         raise SaveError(
@@ -121,18 +177,11 @@ def _check_coverage(groups: Collection[Sequence[Piece]], rank: int, world_size: 
         )
 
 
-def first_coverage_fault(pieces: Iterable[Piece]) -> str | None:
-    tensors = defaultdict(list)
-    for piece in pieces:
-        tensors[piece.section, piece.name, piece.slot, piece.expert, piece.rank, piece.part].append(piece)
-    return next(filter(None, map(coverage_fault, tensors.values())), None)
-
-
 def copies_to_write(rank: int, digest: int, first: tuple[int, int], writer: tuple[int, int]) -> list[int | None]:
-    """What `rank` writes of a thing that was compared, as values for `Piece.rank`.
+    """Return which copies of a compared replica `rank` writes, as values for `Piece.rank`.
 
-    `first` and `writer` are each a rank and its digest. The common copy is written once, and a rank whose
-    copy differs writes its own.
+    `first` and `writer` are each a rank and the digest of its copy. The common copy (None) is written once, and a rank
+    whose copy differs writes its own.
     """
     common = first[1]
     if digest != common:

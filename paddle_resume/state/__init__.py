@@ -1,1 +1,1 @@
-"""Live Paddle objects to and from pieces and plain values."""
+"""This package turns live Paddle objects into pieces and plain values, and back. Start at `training.py`."""

@@ -1,4 +1,4 @@
-"""Finding the Python objects that a script's object holds, and undoing what a trial did to them."""
+"""This module finds the Python objects that a script's object holds, and undoes what a trial run did to them."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ MAX_OBJECTS = 20_000
 MAX_ITEMS = 1_024  # a container with more is data, and the search does not enter it
 MAX_COPIED = 1 << 23  # items and array elements that `snapshot` copies in all
 
-# These hold values without being objects of any script's class.
+# These built-in types only hold other values.
 CONTAINERS = (dict, list, tuple, deque, functools.partial, FunctionType, CellType)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _STANDARD = sys.stdlib_module_names - {"__main__"}
@@ -51,11 +51,12 @@ def _held_by_iterator(value: Any) -> Iterable[tuple[object, Any]]:
 
 
 def _is_list_of_atoms(value: object) -> bool:
-    """Judge by the two ends, since looking at every token of a corpus takes seconds."""
+    """Return True for a list of plain values. Only its ends are checked, since a whole corpus would take seconds."""
     return type(value) is list and len(value) > 2 and type(value[0]) in _ATOMS and type(value[-1]) in _ATOMS
 
 
 def has_state(value: object) -> bool:
+    """Return True if the object offers state_dict and load_state_dict."""
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
@@ -83,7 +84,10 @@ def held(value: Any) -> Iterable[tuple[object, Any]]:
 
 
 def _is_open(value: object) -> bool:
-    """The standard library's objects stand for files, threads and connections, which cannot be put back."""
+    """Return True if the search may enter the object's attributes.
+
+    The standard library's objects stand for files, threads and connections, which cannot be put back.
+    """
     is_standard = str(type(value).__module__).partition(".")[0] in _STANDARD
     if (is_standard and type(value) is not SimpleNamespace) or isinstance(value, _OPAQUE):
         return False
@@ -98,6 +102,7 @@ def is_own_generator(value: object) -> bool:
 
 
 def generator_state(generator: Any) -> Any:
+    """Return the state of one of Python's or numpy's generators."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     is_legacy = isinstance(generator, np.random.RandomState)
@@ -144,6 +149,7 @@ def snapshot(*roots: object) -> Callable[[], None]:
 
 
 def _writable_array(value: Any) -> Any:
+    """Return a numpy view through which the value can be put back, or None."""
     # With PyTorch installed, a stream of `datasets` keeps its epoch in a tensor.
     if type(value).__module__ == "torch" and type(value).__name__ == "Tensor" and value.ndim == 0 and value.is_cpu:
         return value.detach().numpy() if not value.is_floating_point() else None
@@ -157,6 +163,7 @@ def _seek(file: io.IOBase, position: int) -> None:
 
 
 def _refill(container: Any, contents: Any) -> None:
+    """Put a container's earlier contents back into it."""
     # The holder of a file that has been closed since would not know to open it again.
     if any(isinstance(member, io.IOBase) and member.closed for member in _members(contents)):
         return

@@ -1,7 +1,13 @@
-"""Every random number generator that a rank trains with, as plain values."""
+"""This module saves and restores every random number generator that a rank trains with.
 
+Those are Python's, numpy's, Paddle's on the CPU and on the device, and the streams of Fleet's tracker. After a change
+of layout, `resume_streams` decides which streams a rank keeps and which it derives anew.
+"""
+
+import ctypes
+import functools
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,21 +16,28 @@ import xxhash
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_resume.core import values
-from paddle_resume.state import engines
+from paddle_resume.core.layout import Layout
+from paddle_resume.distributed import ranks
+from paddle_resume.log import logger
+from paddle_resume.state import topology
 
 # Scripts seed these alike on all ranks, and may rely on that to take the same branch everywhere.
 OFTEN_SHARED = ("python", "numpy")
-HOST = (*OFTEN_SHARED, "paddle/cpu")
+CPU_GENERATORS = (*OFTEN_SHARED, "paddle/cpu")
 
-States = dict[str, Any]
+States = dict[str, Any]  # by the name of the generator
+Plain = tuple[int, int, bytes]  # a Paddle generator's seed, its offset, and its CPU engine as text
+
+_WORDS = 312  # in a std::mt19937_64, whose position follows them in memory
 
 
 def mix(*parts: int | str) -> int:
-    """A 63-bit seed that depends on all of `parts`."""
+    """Return a 63-bit seed that depends on all of `parts`."""
     return xxhash.xxh3_64_intdigest(" ".join(map(str, parts)).encode()) >> 1
 
 
 def digest(states: object) -> int:
+    """Return a hash of one or several generators' plain states."""
     return xxhash.xxh3_64_intdigest(values.encode(states, "a generator's state"))
 
 
@@ -38,19 +51,20 @@ def _cpu() -> Any:
 
 
 def snapshot() -> Callable[[], States]:
-    """Take the states now, and leave the slow part, making them plain, to the function that is returned.
+    """Take all generators' states now, and return a function that does the slow part: making them plain values.
 
-    Paddle's generators are named with the kind of device, since a state fits only that kind.
+    The names of Paddle's generators include the kind of device, since a state fits only that kind.
     """
     kind, index = _device()
-    host = HostState()
+    cpu = CpuState()
     native = {} if kind == "cpu" else {f"paddle/{kind}": paddle.get_rng_state()[index]}
     for name, per_device in get_rng_state_tracker().get_states_tracker().items():
         native[f"tracker/{kind}/{name}"] = per_device[index]
-    return lambda: host.plain() | {name: engines.plain(state) for name, state in native.items()}
+    return lambda: cpu.plain() | {name: to_plain(state) for name, state in native.items()}
 
 
 def capture() -> States:
+    """Return all generators' states as plain values."""
     return snapshot()()
 
 
@@ -65,76 +79,64 @@ def restore(states: Mapping[str, Any]) -> None:
         tracker.add(name, mix("tracker", name))
     live = tracker.get_states_tracker()
     for name, state in tracked.items():
-        live[name][index] = engines.native(state, live[name][index])
+        live[name][index] = from_plain(state, live[name][index])
     tracker.set_states_tracker(live)
 
     if kind != "cpu" and f"paddle/{kind}" in states:
         per_device = paddle.get_rng_state()
-        per_device[index] = engines.native(states[f"paddle/{kind}"], per_device[index])
+        per_device[index] = from_plain(states[f"paddle/{kind}"], per_device[index])
         paddle.set_rng_state(per_device)
-    HostState(states).apply()
+    CpuState(states).apply()
 
 
-def derive(names: Iterable[str], seed: int) -> States:
-    """A new, repeatable state for each generator named."""
-    states = {}
-    before = HostState()
-    for name in names:
-        seed_host(mix(seed, name))
-        fresh = HostState().plain()
-        states[name] = fresh.get(name, fresh["paddle/cpu"])
-    before.apply()
-    return states
-
-
-def seed_host(seed: int) -> None:
-    """Seed the generators that data loading draws from. `paddle.seed` would reset the device's too."""
+def seed_cpu(seed: int) -> None:
+    """Seed the CPU's generators, which data loading draws from. `paddle.seed` would reset the device's too."""
     random.seed(seed)
     # With the same words, Python and numpy would give the same stream.
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
     _cpu().manual_seed(seed)
 
 
-class HostState:
-    """The state of Python's, numpy's and Paddle's CPU generator, quick enough to take for every batch."""
+class CpuState:
+    """This is the state of Python's, numpy's and Paddle's CPU generator. It is cheap to take for every batch."""
 
     def __init__(self, plain: Mapping[str, Any] | None = None) -> None:
-        self._states: States = dict(
-            zip(HOST, (random.getstate(), np.random.get_state(), _cpu().get_state()), strict=True)
-        )
-        for name in HOST:
-            if plain and name in plain:
-                self._states[name] = (
-                    plain[name] if name in OFTEN_SHARED else engines.native(plain[name], self._states[name])
-                )
+        """Take the present states, except for the generators that `plain` has a state for."""
+        plain = plain or {}
+        self._states: States = {"python": random.getstate(), "numpy": np.random.get_state()}
+        self._states["paddle/cpu"] = current = _cpu().get_state()
+        for name in self._states.keys() & plain.keys():
+            self._states[name] = plain[name] if name in OFTEN_SHARED else from_plain(plain[name], current)
 
     def apply(self) -> None:
+        """Set the generators to these states."""
         random.setstate(self._states["python"])
         np.random.set_state(self._states["numpy"])
         _cpu().set_state(self._states["paddle/cpu"])
 
     def plain(self) -> States:
-        return {**self._states, "paddle/cpu": engines.plain(self._states["paddle/cpu"])}
+        """Return the states as values that can be saved."""
+        return {**self._states, "paddle/cpu": to_plain(self._states["paddle/cpu"])}
 
-    def equal_to(self, other: "HostState") -> set[str]:
-        """The names of the generators that are in the same state in both."""
+    def equal_to(self, other: "CpuState") -> set[str]:
+        """Return the names of the generators that are in the same state in both."""
         mine, theirs = self.plain(), other.plain()
         for states in (mine, theirs):
             kind, key, *rest = states["numpy"]
             states["numpy"] = (kind, key.tobytes(), *rest)
-        return {name for name in HOST if mine[name] == theirs[name]}
+        return {name for name in CPU_GENERATORS if mine[name] == theirs[name]}
 
 
-class Private:
-    """Inside `with`, the host's generators follow a stream of their own, and training's stays as it is."""
+class PrivateGenerators:
+    """Inside this context, the CPU's generators follow a stream of their own, and training's stream stays as it is."""
 
-    def __init__(self, state: HostState | None = None) -> None:
-        self.state = state or HostState()
+    def __init__(self, state: CpuState | None = None) -> None:
+        self.state = state or CpuState()
 
     def __enter__(self) -> None:
-        self._outside = HostState()
+        self._outside = CpuState()
         self.state.apply()
-        # As in a loader's worker. Otherwise a collator's paddle.bernoulli would draw from the model's generator.
+        # A loader's worker runs on the CPU too. Otherwise a collator would draw from the model's generator.
         self._device = paddle.device.get_device()
         if self._device != "cpu":
             paddle.device.set_device("cpu")
@@ -142,5 +144,133 @@ class Private:
     def __exit__(self, *error: object) -> None:
         if self._device != "cpu":
             paddle.device.set_device(self._device)
-        self.state = HostState()
+        self.state = CpuState()
         self._outside.apply()
+
+
+def resume_streams(states: States, step: int, saved: Layout, layout: Layout, differed: Callable[[str], bool]) -> None:
+    """Set this rank's generators after a load, deriving new streams where the saved ones do not suit it.
+
+    `states` are this rank's own if `keeps_streams` is true, and otherwise those of rank 0. `differed` tells whether a
+    generator differed between the saved ranks. Call on all ranks.
+    """
+    live = capture()
+    # The checkpoint may lack a generator, as when the run has moved to another kind of device.
+    seeds = dict.fromkeys(live.keys() - states.keys(), ranks.rank())
+    if not keeps_streams(saved, layout):
+        leaders = _find_leaders(live)
+        seeds = {name: leader for name in live | states if (leader := leaders.get(name, ranks.rank())) or name in seeds}
+    elif saved.world_size < layout.world_size:
+        digests = ranks.gather({name: digest(live[name]) for name in OFTEN_SHARED})
+        if ranks.rank() >= saved.world_size:
+            alike = (name for name in OFTEN_SHARED if all(each[name] == digests[0][name] for each in digests))
+            shared = {name for name in alike if not differed(name)}
+            seeds = dict.fromkeys((live.keys() | states.keys()) - shared, ranks.rank())
+    restore(states | _derive(seeds, digest(states), step))
+
+
+def _derive(seeds: Mapping[str, int], base: int, step: int) -> States:
+    """Return a new, repeatable state for each generator in `seeds`. Ranks that pass the same number get the same."""
+    states, before = {}, CpuState()
+    for name, rank in seeds.items():
+        seed_cpu(mix(mix(base, step, rank), name))
+        fresh = CpuState().plain()
+        states[name] = fresh.get(name, fresh["paddle/cpu"])
+    before.apply()
+    return states
+
+
+def keeps_streams(saved: Layout, layout: Layout) -> bool:
+    """Return True if each saved rank's streams still suit the rank of the same number."""
+    return saved.rank_roles == layout.rank_roles or not (saved.splits_model or layout.splits_model)
+
+
+def _find_leaders(live: States) -> dict[str, int]:
+    """Return for each generator the lowest rank whose stream this rank must share, going by the script's seeds.
+
+    Tensor parallel needs the same dropout masks on replicated activations, and different ones on split activations.
+    Call on all ranks.
+    """
+    marks: dict[str, Any] = {name: digest(state) if name in OFTEN_SHARED else state[0] for name, state in live.items()}
+    everyone = ranks.gather(marks)
+    return {
+        name: next(
+            rank
+            for rank in (range(len(everyone)) if name in OFTEN_SHARED else topology.tensor_peers())
+            if everyone[rank].get(name) == mark
+        )
+        for name, mark in marks.items()
+    }
+
+
+class _StateMemory(ctypes.Structure):
+    """This is the C++ layout of a generator's state in Paddle 2.
+
+    Paddle 3 gives out the CPU's engine as text. Paddle 2 leaves it out, which would restart the CPU's stream at a
+    resume. There, the engine is read from the state's memory, and saved as the same text.
+    """
+
+    _fields_ = (
+        ("device", ctypes.c_int64),
+        ("seed", ctypes.c_uint64),
+        ("offset", ctypes.c_uint64),
+        ("engine", ctypes.c_uint64 * (_WORDS + 1)),
+    )
+
+
+def _memory(state: Any) -> _StateMemory:
+    # A pybind11 object begins with the address of its C++ value.
+    return _StateMemory.from_address(ctypes.c_size_t.from_address(id(state) + object.__basicsize__).value)
+
+
+def _make_state(like: Any, *values: Any) -> Any:
+    """Return a generator state of the same class as `like`, made of `values`."""
+    state = like.__new__(type(like))
+    state.__setstate__(values)
+    return state
+
+
+@functools.cache
+def _is_engine_readable() -> bool:
+    """Return True if this build lays out a state as `_StateMemory` does. Warn once if it does not."""
+    marks = (3, 0x1234_5678_9ABC_DEF0, 77)
+    state = _make_state(paddle.base.core.default_cpu_generator().get_state(), *marks)
+    memory = _memory(state)
+    if (memory.device, memory.seed, memory.offset) == marks and memory.engine[_WORDS] == _WORDS:
+        return True
+    logger.warning("This build of Paddle hides its CPU generator. Draws from it will differ after a resume.")
+    return False
+
+
+def to_plain(state: Any) -> Plain:
+    """Return a Paddle generator's state as values that can be saved."""
+    # The device's number is left out: after a restart, the rank may sit on another device.
+    _, seed, offset, *engine = state.__getstate__()
+    if engine:
+        return seed, offset, bytes(engine[0])
+    return seed, offset, " ".join(map(str, _memory(state).engine)).encode() if _is_engine_readable() else b""
+
+
+def from_plain(saved: Plain, like: Any) -> Any:
+    """Return a state for the generator that `like` came from. Without an engine, the stream starts from the seed."""
+    seed, offset, engine = saved
+    device, _, _, *has_engine = like.__getstate__()
+    if has_engine:
+        return _make_state(like, device, seed, offset, list(engine or _seeded_engine(seed)))
+    state = _make_state(like, device, seed, offset)
+    if engine and _is_engine_readable():
+        _memory(state).engine[:] = [int(word) for word in engine.split()]
+    return state
+
+
+def _seeded_engine(seed: int) -> bytes:
+    """Return the engine of a generator that has just been given this seed."""
+    generator = paddle.base.core.Generator()
+    generator.manual_seed(seed)
+    return to_plain(generator.get_state())[2]
+
+
+HOST = CPU_GENERATORS  # TEMP
+seed_host = seed_cpu  # TEMP
+HostState = CpuState  # TEMP
+Private = PrivateGenerators  # TEMP

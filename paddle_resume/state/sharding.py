@@ -1,4 +1,7 @@
-"""How each kind of sharding deals out a rank's parameters. A new kind is a new class here."""
+"""This module knows how each kind of sharding spreads weights and optimizer state over ranks.
+
+To support a new kind, add a subclass of `Sharding`, and recognise it in `find`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,80 +10,89 @@ import xxhash
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
 
-from paddle_resume.core.places import Span
+from paddle_resume.core.pieces import Span
 from paddle_resume.errors import UnsupportedError, unsupported
-from paddle_resume.state.wrappers import cores, flat_parameters, model_chain, optimizer_chain
+from paddle_resume.state.wrappers import core_optimizers, flat_parameters, model_chain, optimizer_chain
 
 
 class Member(NamedTuple):
-    """The elements of a parameter that a flat tensor holds from `offset` on. The rest of that tensor is not its."""
+    """A member is the elements `span` of a parameter, which a flat tensor holds from `offset` on."""
 
     parameter: paddle.Tensor
     offset: int = 0
-    span: Span | None = None  # None: the tensor is the parameter, or has its shape
+    span: Span | None = None  # None if the tensor is the parameter itself, or has its shape
 
 
 class Holder(NamedTuple):
-    """A tensor that the optimizer takes for a parameter, and keeps state for."""
+    """A holder is a tensor that the optimizer steps and keeps state for: a parameter, a slice or a fused buffer."""
 
     tensor: paddle.Tensor
     members: tuple[Member, ...]
 
 
-def itself(parameter: paddle.Tensor) -> Holder:
+def whole_holder(parameter: paddle.Tensor) -> Holder:
+    """Return the holder for a parameter that the optimizer steps as it is."""
     return Holder(parameter, (Member(parameter),))
 
 
 def _padded(parameter: paddle.Tensor, start: int, stop: int) -> Member:
+    """Return the member for a range of a padded parameter, without the padding."""
     return Member(parameter, span=(int(min(start, parameter.size)), int(min(stop, parameter.size))))
 
 
 class Sharding:
-    """By default, the optimizer steps the parameters themselves."""
+    """A sharding says which tensors hold this rank's weights and state. By default, the parameters do."""
 
     stage = 0
     degree = 1
-    fuses_state = False
-    keeps_gradients = False  # in buffers of its own, which must not be replaced
+    fuses_state = False  # several parameters' state lies in one flat tensor
+    keeps_gradients = False  # the wrapper keeps them in buffers of its own, which must not be replaced
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
 
     def parameters(self) -> list[paddle.Tensor]:
-        """All that are optimized, by this rank or by others of its sharding group."""
+        """Return all parameters that are optimized, by this rank or by others of its sharding group."""
         return flat_parameters(self._wrapper._parameter_list)
 
     def holders(self, core: Any) -> list[Holder]:
-        return [itself(parameter) for parameter in flat_parameters(core._parameter_list)]
+        """Return the tensors for which this rank's core optimizer keeps state."""
+        return [whole_holder(parameter) for parameter in flat_parameters(core._parameter_list)]
 
     def stale_gradients(self) -> str | None:
-        """Say why Paddle steps with the gradients of an earlier batch in this set-up, if it does."""
+        """Return why Paddle steps with the gradients of an earlier batch in this set-up, or None if it does not."""
         return None
 
     def summation_order(self) -> int | None:
-        """Return a hash of whatever else than the layout decides how the ranks' gradients are rounded."""
+        """Return a hash of anything beside the layout that decides how summed gradients are rounded, or None."""
         return None
 
     def weight(self, parameter: paddle.Tensor) -> tuple[paddle.Tensor, Member]:
-        """The tensor that holds this rank's elements of a weight."""
+        """Return the tensor that holds this rank's elements of a weight, and which elements those are."""
         return parameter, Member(parameter)
 
     def settle(self) -> None:
-        """Collective. Finish what an overlap option left pending, so that the weights are up to date."""
+        """Finish what an overlap option left pending, so that the weights are up to date. Call on all ranks."""
         if getattr(self._wrapper, "_broadcast_overlap", False) and paddle.device.get_device() != "cpu":
             paddle.device.synchronize()
 
     def prepare_load(self) -> None:
-        """Have the holders ready, and no copy of a weight that a load would leave stale."""
+        """Create the holders if need be, and drop any copy of a weight that a load would leave stale."""
 
 
 class Unsharded(Sharding):
+    """Without sharding, each rank has the state of all its parameters."""
+
     def parameters(self) -> list[paddle.Tensor]:
-        listed = (each for core in cores(self._wrapper).values() for each in flat_parameters(core._parameter_list))
+        listed = (
+            each for core in core_optimizers(self._wrapper).values() for each in flat_parameters(core._parameter_list)
+        )
         return list({id(parameter): parameter for parameter in listed}.values())
 
 
 class NoOptimizer(Sharding):
+    """Without an optimizer, there are only weights to save and load."""
+
     def __init__(self, model: Any) -> None:
         super().__init__(None)
         self._model = model
@@ -95,7 +107,7 @@ class NoOptimizer(Sharding):
 
 
 class Stage1(Sharding):
-    """Each parameter's state is whole on one rank. With tensor fusion, it lies in a flat buffer there."""
+    """In stage 1, each parameter's state is whole on one rank. With tensor fusion, it lies in a flat buffer there."""
 
     stage = 1
 
@@ -112,11 +124,12 @@ class Stage1(Sharding):
         wrapper = self._wrapper
         owned = wrapper._rank2params[wrapper._sharding_rank]
         if not self.fuses_state:
-            return [itself(parameter) for parameter in owned]
+            return [whole_holder(parameter) for parameter in owned]
         return [self._fused(buffer, owned) for buffer in wrapper._rank2fused[wrapper._sharding_rank]]
 
     @staticmethod
     def _fused(buffer: paddle.Tensor, parameters: list[paddle.Tensor]) -> Holder:
+        """Return the holder for a fused buffer, whose members are the parameters that share its memory."""
         inside = [parameter for parameter in parameters if parameter._is_shared_buffer_with(buffer)]
         offsets = [(parameter.data_ptr() - buffer.data_ptr()) // buffer.element_size() for parameter in inside]
         return Holder(
@@ -125,7 +138,7 @@ class Stage1(Sharding):
 
 
 class SplitParam(Sharding):
-    """Parameters lie padded in flat buffers, and each rank has the state of one slice of each buffer."""
+    """With split_param, parameters lie padded in flat buffers, and each rank has the state of a slice of each."""
 
     stage = 1
     keeps_gradients = True
@@ -175,11 +188,11 @@ class SplitParam(Sharding):
                 if view._param_begin < view._param_end:
                     view.fill_slice_param(wrapper._slice_params[name])
         if not getattr(wrapper, "sd_release_grads", False):
-            # step() averages over data parallel just the slices that have a gradient by then.
+            # Over data parallel, step() averages only the slices that already have a gradient.
             wrapper._assign_slice_grad()
 
     def _build_pipeline_buffers(self) -> None:
-        """With a pipeline's enable_sharding_comm_overlap, it is the first batch that makes them."""
+        """Build the buffers that a pipeline with enable_sharding_comm_overlap would make at its first batch."""
         if not any(hasattr(parameter, "comm_buffer_ref") for parameter in self.parameters()):
             if not hasattr(self._model, "register_sharding_comm_overlap_hook"):
                 raise unsupported(
@@ -191,7 +204,7 @@ class SplitParam(Sharding):
 
 
 class Stage2(Sharding):
-    """As stage 1, but the inner optimizer lists every parameter."""
+    """In stage 2, state is spread as in stage 1, but the core optimizer lists every parameter."""
 
     stage = 2
     keeps_gradients = True
@@ -205,11 +218,13 @@ class Stage2(Sharding):
 
     def holders(self, core: Any) -> list[Holder]:
         owners = self._wrapper.param2rank
-        return [itself(parameter) for parameter in self.parameters() if owners[parameter.name] == self._wrapper._rank]
+        return [
+            whole_holder(parameter) for parameter in self.parameters() if owners[parameter.name] == self._wrapper._rank
+        ]
 
 
 class Stage3(Sharding):
-    """Each rank has a flat, padded slice of every large weight and of its state. Small ones are replicas."""
+    """In stage 3, each rank has a flat, padded slice of each large weight and its state. Small ones are replicas."""
 
     stage = 3
     keeps_gradients = True
@@ -233,7 +248,7 @@ class Stage3(Sharding):
         )
 
     def summation_order(self) -> int | None:
-        # Weights that stay whole share a buffer in the order of their generated names. Two ranks' sum has no order.
+        # Whole weights share a buffer in the order of their generated names. With two ranks, order does not matter.
         whole = [each.name for each in self.parameters() if each.name not in self._wrapper._param2buffer]
         order = sorted(range(len(whole)), key=whole.__getitem__)
         return xxhash.xxh3_64_intdigest(repr(order).encode()) if self.degree > 2 else None
@@ -241,8 +256,8 @@ class Stage3(Sharding):
     def _holder(self, parameter: paddle.Tensor) -> Holder:
         tensor, member = self.weight(parameter)
         if tensor is parameter:
-            return itself(parameter)
-        # Each step makes such a stand-in anew, and the optimizer knows it by this name.
+            return whole_holder(parameter)
+        # Stage 3 makes such a stand-in at each step, and the optimizer keeps the slice's state under its name.
         stand_in = EagerParamBase(shape=tensor.shape, dtype=tensor.dtype, name=f"slice@{parameter.name}")
         tensor._share_buffer_to(stand_in)
         return Holder(stand_in, (member,))
@@ -268,7 +283,7 @@ class Stage3(Sharding):
                 parameter.use_count = 1
                 group_sharded_stage3._release_param([parameter], wrapper._param2buffer, wrapper._rank, flow)
             else:
-                # It was fetched ahead and not used, so it dates from before the last step.
+                # The whole weight was prefetched and not used, so it dates from before the last step.
                 del flow.full_param[parameter.name]
 
 
@@ -276,7 +291,7 @@ _REFUSED = {"DistributedFusedLamb": "DistributedFusedLamb", "_ShardOptimizer": "
 
 
 def find(model: Any, optimizer: Any) -> Sharding:
-    """The sharding in use. One whose pieces we cannot list, and would therefore save wrongly, is refused."""
+    """Return the sharding in use. Raise UnsupportedError for a kind whose state would be saved wrongly."""
     chain = [] if optimizer is None else optimizer_chain(optimizer)
     layers = {kind.__name__: layer for layer in (*model_chain(model), *chain) for kind in type(layer).__mro__}
     for layer in chain:

@@ -1,4 +1,4 @@
-"""Telling the reader of stock checkpoints what their files do not say about the model."""
+"""This module tells the reader of stock checkpoints what their files do not say about the model."""
 
 import pickle
 from typing import Any
@@ -7,14 +7,14 @@ import numpy as np
 import paddle
 
 from paddle_resume.core.layout import Layout
-from paddle_resume.core.places import Cut
+from paddle_resume.core.pieces import Cut
 from paddle_resume.distributed import ranks
 from paddle_resume.formats.stock.model import Buffer, Model, Rule
-from paddle_resume.state import declarations, topology
+from paddle_resume.state import topology
 from paddle_resume.state.model import is_expert
+from paddle_resume.state.places import Splits, is_split, split_of
 from paddle_resume.state.sharding import Stage1
-from paddle_resume.state.splits import Splits, is_split
-from paddle_resume.state.topology import Seat
+from paddle_resume.state.topology import GroupRank
 from paddle_resume.state.training import TrainingState
 
 
@@ -22,15 +22,16 @@ def _rule(cut: Cut) -> Rule:
     return Rule(cut.axis, tuple(stop - start for start, stop in cut.ranges))
 
 
-class _PastSplits(Splits):
-    """How a model that is whole now was split when it was saved. Its layers no longer tell."""
+class _SavedSplits(Splits):
+    """This class finds out how a model that is whole now was split when it was saved. Its layers no longer tell."""
 
     def rule(self, tensor: paddle.Tensor) -> Rule | None:
-        if declared := declarations.split_of(tensor):
+        """Return how tensor parallel had split a tensor, or None if it had not or the split is not known."""
+        if declared := split_of(tensor):
             return Rule(*declared)
         if action := self._action(tensor):
             for axis in range(tensor.ndim):
-                local = [size // self._seat.degree if at == axis else size for at, size in enumerate(tensor.shape)]
+                local = [size // self._group.degree if at == axis else size for at, size in enumerate(tensor.shape)]
                 if all(local) and (cut := self._probe(action, np.broadcast_to(0, local), axis)):
                     return _rule(cut)
             return None
@@ -48,12 +49,16 @@ class _PastSplits(Splits):
 
 
 def _stock_names(layer: Any) -> dict[str, paddle.Tensor]:
-    """Prefix tuning saves its encoder alone, and a plain pipeline names its layers by its own stages."""
+    """Return the tensors by the names that the stock Trainer saves them under.
+
+    Prefix tuning saves its encoder alone, and a plain pipeline names its layers by its own stages.
+    """
     encoder = getattr(layer, "prefix_encoder", None)
     return dict(layer.state_dict() if encoder is None else encoder.state_dict())
 
 
 def _buffers(sharding: Stage1, names: dict[int, str]) -> list[Buffer]:
+    """Return where tensor fusion has put the weights in this rank's flat buffers."""
     return [
         Buffer(int(tensor.size), tuple((names[id(each)], offset, tuple(each.shape)) for each, offset, _ in members))
         for tensor, members in sharding.holders(None)
@@ -61,12 +66,15 @@ def _buffers(sharding: Stage1, names: dict[int, str]) -> list[Buffer]:
     ]
 
 
-def _of_this_rank(state: TrainingState, saved: Layout) -> Model:
-    tensors, seat, saved_degree = state.model.tensors(), topology.tensor_seat(), saved.tensor_parallel
-    names = {id(tensor): name for name, tensor in tensors.items()}
+def _describe_own_part(state: TrainingState, saved: Layout) -> Model:
+    """Describe the tensors that this rank holds."""
+    tensors, group, saved_degree = state.model.tensors(), topology.tensor_parallel(), saved.tensor_parallel
+    names = state.model.names()
     model = Model()
-    splits = Splits(state.model.layer, names, seat) if min(seat.degree, saved_degree) > 1 else None
-    past = _PastSplits(state.model.layer, names, Seat(0, saved_degree)) if seat.degree == 1 < saved_degree else None
+    splits = Splits(state.model.layer, names, group) if min(group.degree, saved_degree) > 1 else None
+    past = (
+        _SavedSplits(state.model.layer, names, GroupRank(0, saved_degree)) if group.degree == 1 < saved_degree else None
+    )
     first = {}
     for name, tensor in tensors.items():
         place = state.places.of(name, tensor)
@@ -85,17 +93,20 @@ def _of_this_rank(state: TrainingState, saved: Layout) -> Model:
         if first.get(id(tensor), name) != name:
             model.aliases[name] = first[id(tensor)]
     if isinstance(state.sharding, Stage1) and saved == state.layout:
-        shard = topology.seat_in(topology.hybrid().get_sharding_parallel_group())
-        model.buffers[seat.rank, topology.pipeline_seat().rank, shard.rank] = _buffers(state.sharding, names)
+        shard = topology.rank_in(topology.hybrid_groups().get_sharding_parallel_group())
+        model.buffers[group.rank, topology.pipeline_parallel().rank, shard.rank] = _buffers(state.sharding, names)
     return model
 
 
-def described(state: TrainingState, saved: Layout) -> Model:
-    """Collective. The whole model, for a checkpoint from that layout."""
+def describe_model(state: TrainingState, saved: Layout) -> Model:
+    """Describe the whole model, for reading a stock checkpoint from the layout `saved`. Call on all ranks."""
     with ranks.together():
-        own = pickle.dumps(_of_this_rank(state, saved))
+        own = pickle.dumps(_describe_own_part(state, saved))
     parts = ranks.gather_distinct([own])
     model = Model()
     for blob in dict.fromkeys(blob for blobs in reversed(parts) for blob in blobs):
         model.add(pickle.loads(blob))
     return model
+
+
+described = describe_model  # TEMP

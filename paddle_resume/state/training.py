@@ -1,22 +1,20 @@
-"""All that a rank trains with, seen as pieces and named values."""
+"""This module presents all that a rank trains with as pieces and named values, for a save or a load."""
 
 from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from paddle_resume.core.layout import Layout
 from paddle_resume.distributed import ranks
-from paddle_resume.errors import UnsupportedError
 from paddle_resume.log import logger, warn_inexact
-from paddle_resume.state import layout, optimizer_extras, rng, schedules, sharding
-from paddle_resume.state.adapter_base import AdapterBase
-from paddle_resume.state.extra_models import ExtraModel
-from paddle_resume.state.groups import AddedParameters
-from paddle_resume.state.model import ModelState, is_expert, is_parameter
+from paddle_resume.state import optimizer_extras, rng, sharding, topology
+from paddle_resume.state.model import ModelState, is_expert
 from paddle_resume.state.optimizer import OptimizerState
+from paddle_resume.state.optimizer_extras import AddedParameters
 from paddle_resume.state.places import PlaceOf, Places
 from paddle_resume.state.rates import Rates
-from paddle_resume.state.tensors import Live, code_of, elements, is_small
-from paddle_resume.state.wrappers import cores
+from paddle_resume.state.tensors import LiveTensor
+from paddle_resume.state.weights import AdapterBase, ExtraModel, locate_weight
+from paddle_resume.state.wrappers import core_optimizers
 
 RNG = "rng/"
 EXTRAS = "optimizer_extras"
@@ -24,23 +22,26 @@ REQUIRED_VALUES = ("schedulers", "scaler", "optimizer", "without_gradient", "bas
 
 
 class TrainingState:
+    """This class joins the model, the optimizer, the schedulers, the loss scaler and the generators of one rank."""
+
     def __init__(
         self, model: Any, optimizer: Any, lr_scheduler: Any, scaler: Any, extra_models: Mapping[str, Any]
     ) -> None:
-        """Collective."""
+        """Call on all ranks."""
         self.model = ModelState(model)
         self.sharding = sharding.find(model, optimizer)
-        expert_rank = layout.expert_seat(self.sharding).rank
+        expert_rank = topology.expert_parallel(self.sharding).rank
         self.places = Places(self.model, expert_rank)
         self.extra_models = [ExtraModel(name, each, expert_rank) for name, each in extra_models.items()]
         self.base = AdapterBase(self.model, self.sharding, self.places)
         self.rates = Rates(optimizer, lr_scheduler, {each.name: name for name, each in self.model.tensors().items()})
-        # A rank may hold no expert.
+        # Ask all ranks, since this one may hold no expert.
         has_experts = any(ranks.gather(any(map(is_expert, self.model.tensors().values()))))
-        self.layout = layout.current_layout(self.sharding, has_experts=has_experts)
+        self.layout = topology.current_layout(self.sharding, has_experts=has_experts)
         self._optimizer = optimizer
         self._scaler = scaler
-        self._added = None if optimizer is None or self.sharding.stage else AddedParameters(cores(optimizer)[""])
+        can_grow = optimizer is not None and not self.sharding.stage
+        self._added = AddedParameters(core_optimizers(optimizer)[""]) if can_grow else None
         self._has_warned_of_unplaced = False
         if (cause := self.sharding.stale_gradients()) and ranks.rank() == 0:
             logger.warning(
@@ -48,30 +49,21 @@ class TrainingState:
                 f"with or without checkpoints, and a resume will not match it. {cause}."
             )
 
-    def weights(self, place_of: PlaceOf | None = None) -> list[Live]:
-        listing = []
-        for name, parameter in self.model.tensors().items():
-            if self.model.is_base(parameter):
-                continue
-            tensor, member = self.sharding.weight(parameter)
-            if tensor.size and not tensor._is_initialized():
-                raise UnsupportedError(f"{name} has no value yet. Initialise the model before saving or loading.")
-            piece = (place_of or self.places.of)(name, parameter).piece(
-                "model", code_of(tensor, name), span=member.span
-            )
-            if member.span is None:
-                listing.append(Live(piece, tensor, is_small(piece) or not is_parameter(tensor)))
-            elif piece.nbytes:
-                listing.append(Live(piece, elements(tensor, member.offset, piece), is_small(piece)))
-        return listing
+    def weights(self, place_of: PlaceOf | None = None) -> list[LiveTensor]:
+        """Return the pieces of the model, without an adapter's base. A load passes `place_of` to match saved places."""
+        place_of = place_of or self.places.of
+        saved = ((name, each) for name, each in self.model.tensors().items() if not self.model.is_base(each))
+        lives = (locate_weight(name, each, place_of(name, each), self.sharding) for name, each in saved)
+        return [live for live in lives if live.piece.nbytes or live.piece.span is None]
 
     def optimizer_state(self, place_of: PlaceOf | None = None) -> OptimizerState | None:
+        """Return a view of the optimizer for one save or load, or None if there is no optimizer."""
         if self._optimizer is None:
             return None
         waiting = self._added.waiting if self._added else ()
         return OptimizerState(self._optimizer, self.sharding, self.model.tensors(), place_of or self.places.of, waiting)
 
-    def tensors(self, optimizer: OptimizerState | None, *, weights_only: bool) -> list[Live]:
+    def tensors(self, optimizer: OptimizerState | None, *, weights_only: bool) -> list[LiveTensor]:
         """Return all that a checkpoint holds as pieces."""
         if weights_only:
             return self.weights()
@@ -79,7 +71,7 @@ class TrainingState:
         return self.weights() + (optimizer.listing() if optimizer else []) + extra
 
     def values(self, optimizer: OptimizerState | None) -> dict[str, Any]:
-        """The state that is not a tensor of the model or of a parameter."""
+        """Return, by name, the state that is not saved as pieces. The names are keys on disk."""
         if optimizer and not self._has_warned_of_unplaced and (count := optimizer.count_unplaced()):
             self._has_warned_of_unplaced = True
             logger.warning(
@@ -87,7 +79,7 @@ class TrainingState:
                 "it. Give the optimizer all parameters before Fleet wraps it, and freeze those that are to wait."
             )
         names = optimizer.names if optimizer else {}
-        has_extras = optimizer_extras.owner(self._optimizer) is not None
+        has_extras = optimizer_extras.find_owner(self._optimizer) is not None
         return {
             **{RNG + name: state for name, state in rng.capture().items()},
             **self.rates.capture(),
@@ -114,16 +106,19 @@ class TrainingState:
         untrained: Collection[str],
         differed: Container[str],
     ) -> None:
-        """Restore all of `values` but the generators. `rates.settle` must follow.
+        """Restore all that `values` returned, except the generators. `rates.settle` must follow.
 
-        `untrained` adds to the parameters without a gradient, and `differed` names the values that ranks did not share.
+        `was` is the saved layout. `untrained` names more parameters that are to have no gradient, and `differed` names
+        the values that differed between the saved ranks.
         """
         self.rates.load(saved)
-        if self._scaler is not None:
-            schedules.set_scaler_state(self._scaler, saved["scaler"])
+        # A disabled scaler saves nothing, and an enabled one refuses to load that.
+        if self._scaler is not None and saved["scaler"]:
+            self._scaler.load_state_dict(saved["scaler"])
         if optimizer is not None:
             optimizer.set_global_state(saved["optimizer"])
-            self._set_extras(optimizer, saved, is_one_ranks=EXTRAS in differed and was.seats != self.layout.seats)
+            has_moved = was.rank_roles != self.layout.rank_roles
+            self._set_extras(optimizer, saved, is_from_rank_0=EXTRAS in differed and has_moved)
             without = saved["without_gradient"]
             optimizer.reset_gradients(None if without is None else [*without, *untrained])
         self.base.compare(saved["base_model"], was, self.layout)
@@ -133,13 +128,14 @@ class TrainingState:
                 "differ from the saved run's, so they will be rounded differently. Resume in a new process"
             )
 
-    def _set_extras(self, optimizer: OptimizerState, saved: Mapping[str, Any], *, is_one_ranks: bool) -> None:
-        if (owner := optimizer_extras.owner(self._optimizer)) is None:
+    def _set_extras(self, optimizer: OptimizerState, saved: Mapping[str, Any], *, is_from_rank_0: bool) -> None:
+        """Restore the entries that a script adds to its optimizer's state_dict, and warn if that may not be exact."""
+        if (owner := optimizer_extras.find_owner(self._optimizer)) is None:
             return
         if EXTRAS in saved:
             optimizer_extras.restore(self._optimizer, saved[EXTRAS], optimizer.names)
-        if EXTRAS not in saved or is_one_ranks:
-            problem = "differed between ranks, and all get rank 0's" if is_one_ranks else "are not in the checkpoint"
+        if EXTRAS not in saved or is_from_rank_0:
+            problem = "differed between ranks, and all get rank 0's" if is_from_rank_0 else "are not in the checkpoint"
             logger.warning(
                 f"The entries that {type(owner).__name__} adds to its state_dict {problem}. State that is made with "
                 "_add_accumulator is saved and resharded like Adam's moments."

@@ -1,4 +1,4 @@
-"""Passing tensors and bytes from the rank that read them to those that need them."""
+"""This module sends tensors and bytes from the rank that read them to the ranks that need them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,25 +7,25 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_resume.core.arrays import Bytes
+from paddle_resume.core.pieces import Bytes
 from paddle_resume.distributed import ranks
-from paddle_resume.state.tensors import SMALL, Live, assign, host_bytes
+from paddle_resume.state.tensors import SMALL, LiveTensor, assign, cpu_bytes
 
-Sizes = Mapping[tuple[int, int], int]  # of each message, by its sender and its receiver
+Sizes = Mapping[tuple[int, int], int]  # the bytes of each message, by its sender and its receiver
 
 _PACKET_BYTES = 16 << 20
 
 
-def _goes_directly(live: Live) -> bool:
-    """A backend sends only some types, and only from its own device."""
+def _goes_directly(live: LiveTensor) -> bool:
+    """Return True if the tensor is large, and the backend can send it: it takes only some types, on its device."""
     tensor = live.tensor
     on_device = tensor.place._equals(paddle.framework._current_expected_place_())
     return on_device and live.piece.dtype in ("F32", "F16", "BF16") and tensor.size > SMALL and tensor.is_contiguous()
 
 
-def broadcast(lives: Sequence[Live], source: int, group: Any) -> None:
-    """Collective in `group`. Give its ranks the values that `lives` have on its rank number `source`."""
-    packet: list[Live] = []
+def broadcast(lives: Sequence[LiveTensor], source: int, group: Any) -> None:
+    """Give a group's ranks the values that `lives` have on its rank number `source`. Call on all its ranks."""
+    packet: list[LiveTensor] = []
     size = 0
     for live in lives:
         if _goes_directly(live):
@@ -41,10 +41,11 @@ def broadcast(lives: Sequence[Live], source: int, group: Any) -> None:
         _broadcast_packed(packet, source, group)
 
 
-def _broadcast_packed(lives: list[Live], source: int, group: Any) -> None:
+def _broadcast_packed(lives: list[LiveTensor], source: int, group: Any) -> None:
+    """Broadcast several tensors as one array of bytes."""
     ends = np.cumsum([live.piece.nbytes for live in lives])
     if group.rank == source:
-        packed = paddle.to_tensor(np.concatenate([host_bytes(live.tensor) for live in lives]))
+        packed = paddle.to_tensor(np.concatenate([cpu_bytes(live.tensor) for live in lives]))
     else:
         packed = paddle.empty([int(ends[-1])], "uint8")
     dist.broadcast(packed, group.ranks[source], group)
@@ -54,7 +55,10 @@ def _broadcast_packed(lives: list[Live], source: int, group: Any) -> None:
 
 
 def exchange(outgoing: Mapping[int, Bytes], sizes: Sizes) -> dict[int, Bytes]:
-    """Collective. Send each rank its bytes, and return those for this one by sender. All ranks pass the same sizes."""
+    """Send each rank its bytes, and return the bytes for this rank, by sender.
+
+    All ranks must pass the same `sizes`. Call on all ranks.
+    """
     # Gloo has no all-to-all, and a send or a receive would put its ranks' later collectives out of step.
     return (_by_broadcasts if dist.get_backend() == "GLOO" else _by_all_to_all)(outgoing, sizes)
 

@@ -1,4 +1,4 @@
-"""Copying from a GPU. Without one, the CPU stands in, with a stream that copies as late as it may."""
+"""A background save copies from a GPU. Without one, the CPU stands in, with a stream that copies as late as it may."""
 
 import contextlib
 
@@ -6,8 +6,7 @@ import paddle
 import pytest
 
 from paddle_resume import ShardingIO
-from paddle_resume.engine import buffers
-from paddle_resume.state import pinned
+from paddle_resume.state.tensors import find_pinned_copier
 from tests.kit import models
 from tests.kit.files import saved_tensors
 from tests.kit.runs import assert_same_tensors, moments_of, weights_of
@@ -37,17 +36,17 @@ def assert_a_save_holds_its_own_step(tmp_path):
 def test_on_a_gpu(tmp_path):
     before = paddle.device.get_device()
     paddle.device.set_device("gpu:0")
-    pinned.copier.cache_clear()
+    find_pinned_copier.cache_clear()
     try:
-        assert pinned.copier() is not None
+        assert find_pinned_copier() is not None
         assert_a_save_holds_its_own_step(tmp_path)
     finally:
         paddle.device.set_device(before)
-        pinned.copier.cache_clear()
+        find_pinned_copier.cache_clear()
 
 
 class LateStream:
-    """Its copies happen only when the compute stream waits for them."""
+    """This stream, which is also its own event, copies only when the compute stream waits for it."""
 
     def __init__(self):
         self.queued = []
@@ -71,6 +70,7 @@ class LateStream:
 
 @pytest.fixture
 def stand_in(monkeypatch):
+    """Make the CPU look like a GPU with streams and pinned memory."""
     copy = paddle.Tensor.copy_
 
     @contextlib.contextmanager
@@ -83,24 +83,26 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(paddle.device, "current_stream", LateStream)
     monkeypatch.setattr(paddle.device, "stream_guard", stream_guard)
     monkeypatch.setattr(paddle, "CUDAPinnedPlace", paddle.CPUPlace)
-    monkeypatch.setattr(buffers, "on_host", lambda tensor: False)
+    monkeypatch.setattr(paddle.base.libpaddle.Place, "is_cpu_place", lambda place: False)
+    find_pinned_copier.cache_clear()
+    yield
+    find_pinned_copier.cache_clear()
 
 
-def tried(monkeypatch):
+def run_trial(monkeypatch):
+    """Run the copier's trial as if on a GPU. Later saves use the result, since it is cached."""
     with monkeypatch.context() as patch:
         patch.setattr(paddle.device, "get_device", lambda: "gpu:0")
-        copier = pinned.copier.__wrapped__()
-    monkeypatch.setattr(pinned, "copier", lambda: copier)
-    return copier
+        return find_pinned_copier()
 
 
 def test_the_compute_stream_waits_just_where_it_must(tmp_path, stand_in, monkeypatch):
-    assert tried(monkeypatch) is not None
+    assert run_trial(monkeypatch) is not None
     assert_a_save_holds_its_own_step(tmp_path)
 
 
 def test_a_copier_that_fails_its_trial_is_not_used(tmp_path, stand_in, monkeypatch, log):
     monkeypatch.setattr(LateStream, "wait_event", lambda self, event: event.queued.clear())
-    assert tried(monkeypatch) is None
+    assert run_trial(monkeypatch) is None
     assert any("it gave other bytes" in line for line in log)
     assert_a_save_holds_its_own_step(tmp_path)

@@ -1,4 +1,4 @@
-"""Experts at another expert-parallel degree. Each keeps its own moments."""
+"""Experts move to another expert-parallel degree, and each keeps its own moments."""
 
 from functools import partial
 

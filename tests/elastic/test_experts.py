@@ -1,4 +1,4 @@
-"""Expert parallel: no expert is lost, and nothing replicated is written twice."""
+"""Under expert parallel, no expert is lost, and nothing replicated is written twice."""
 
 from functools import partial
 
@@ -7,7 +7,6 @@ import paddle.distributed as dist
 import pytest
 
 from paddle_resume import ShardingIO
-from paddle_resume.state.tensors import SMALL
 from tests.kit import models
 from tests.kit.files import saved_tensors
 from tests.kit.forks import attempt, on_ranks
@@ -84,7 +83,7 @@ def test_every_expert_is_saved_and_one_copy_of_the_rest(job, numbering, backgrou
 
 def test_large_replicas_that_clipping_drove_apart_are_noticed(job):
     saved = saved_tensors(job[0] / "clipped/checkpoint-5")
-    assert saved["shared.0.weight"].size > SMALL
+    assert saved["shared.0.weight"].size > 1 << 16, "smaller tensors are compared on every layout"
     assert saved["shared.0.weight@rank1"].tobytes() == job[1][1]["clipped"][0].weights["shared.0.weight"].tobytes()
     assert any("differs between ranks" in warning for warning in job[1][1]["clipped"][0].warnings)
     assert saved_tensors(job[0] / "one element/checkpoint-0")["shared.0.weight@rank1"].sum() == 1

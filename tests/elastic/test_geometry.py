@@ -1,4 +1,4 @@
-"""Pieces, cut any way at all, against numpy's slicing."""
+"""Pieces that are cut in any way agree with numpy's slicing."""
 
 import itertools
 import tempfile
@@ -11,10 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume.core import arrays, geometry
-from paddle_resume.core.geometry import coverage_fault
-from paddle_resume.core.pieces import Box, Piece
-from paddle_resume.core.places import Cut, Place, even_cut
+from paddle_resume.core import geometry
+from paddle_resume.core.geometry import coverage_fault, move
+from paddle_resume.core.pieces import Box, Cut, Piece, Place, cut_evenly
 from paddle_resume.formats import checkpoint as reading
 from paddle_resume.formats.checkpoint import Checkpoint
 from tests.kit.stores import save
@@ -31,7 +30,7 @@ def cuts(draw, size):
 
 @st.composite
 def partitions(draw, shape):
-    """Slabs along an axis, dealt to ranks as fused weights are, and each rank's cut into flat ranges."""
+    """Draw slabs along an axis, deal them to ranks as for a fused weight, and cut each rank's into flat ranges."""
     axis = draw(st.integers(0, len(shape) - 1))
     slabs = draw(st.permutations(draw(cuts(shape[axis]))))
     ranks = draw(st.integers(1, len(slabs)))
@@ -47,10 +46,10 @@ def partitions(draw, shape):
 
 
 def moved_out(data, piece):
-    """`piece`, by our transfers from the bytes of its whole tensor."""
+    """Return the bytes of `piece`, taken by our transfers from the bytes of its whole tensor."""
     part = np.empty(piece.nbytes, np.uint8)
-    for transfer in geometry.transfers(piece.whole(), piece):
-        arrays.move(transfer, data, part, piece.dtype)
+    for transfer in geometry.plan_transfers(piece.whole(), piece):
+        move(transfer, data, part, piece.dtype)
     return part
 
 
@@ -96,7 +95,7 @@ def test_a_fused_weight_is_split_block_by_block(blocks, degree, unit, stacked):
     parts = np.split(whole[rows], np.cumsum(blocks)[:-1] * degree * unit, axis=1)
     for rank in range(degree):
         local = np.concatenate([np.split(part, degree, axis=1)[rank] for part in parts], axis=1)
-        place = Place("w", local.shape).cut(even_cut(1, local.shape[1], rank, degree, blocks))
+        place = Place("w", local.shape).cut(cut_evenly(1, local.shape[1], rank, degree, blocks))
         piece = place.cut(Cut(0, 6, ((rows.start, rows.stop),))).piece("model", "I32")
         assert moved_out(whole.reshape(-1).view(np.uint8), piece).tobytes() == local.tobytes()
 

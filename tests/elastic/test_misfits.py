@@ -1,4 +1,4 @@
-"""What cannot be loaded right is refused, by name and before anything has changed."""
+"""A checkpoint that does not fit is refused, by name and before anything has changed."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Who writes and who reads each piece, and which saved tensor fills which."""
+"""The plans say who writes and who reads each piece, and which saved tensor fills which needed one."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_resume import SaveError
-from paddle_resume.core import listings
 from paddle_resume.core.pieces import Piece
-from paddle_resume.core.reads import SavedTensors, readers
-from paddle_resume.core.writes import copies_to_write, plan_writes
+from paddle_resume.core.reads import SavedTensors, assign_readers
+from paddle_resume.core.writes import bundle_pieces, copies_to_write, decode_listings, encode_bundle, plan_writes
 
 pytestmark = pytest.mark.quick
 
@@ -19,34 +18,34 @@ def piece(name, size=1, dtype="U8", slot="", **fields):
 
 
 def plan(held, drifts=lambda piece: False, node_of=lambda rank: None):
-    """Each rank's pieces in the order of its listing, and its share, after a trip through the encoding."""
-    own = [listings.bundled(pieces, list(map(drifts, pieces))) for pieces in held]
-    everyone = listings.decode([list(map(listings.encode, listing)) for listing, _ in own])
+    """Return each rank's pieces in the order of its listing, and its share. The listings go through the encoding."""
+    own = [bundle_pieces(pieces, list(map(drifts, pieces))) for pieces in held]
+    everyone = decode_listings([list(map(encode_bundle, listing)) for listing, _ in own])
     ordered = [[pieces[at] for at in order] for pieces, (_, order) in zip(held, own, strict=True)]
     return ordered, [plan_writes(everyone, rank, node_of(rank)) for rank in range(len(held))]
 
 
-holdings = st.lists(st.tuples(st.integers(1, 100), st.sets(st.integers(0, 3), min_size=1)), max_size=30)
+sizes_and_holders = st.lists(st.tuples(st.integers(1, 100), st.sets(st.integers(0, 3), min_size=1)), max_size=30)
 
 
-def dealt(tensors):
+def pieces_by_rank(tensors):
     return [[piece(name, size) for name, (size, ranks) in enumerate(tensors) if rank in ranks] for rank in range(4)]
 
 
-@given(holdings)
+@given(sizes_and_holders)
 def test_each_piece_is_written_once_by_a_rank_that_holds_it(tensors):
-    held, shares = plan(dealt(tensors))
+    held, shares = plan(pieces_by_rank(tensors))
     written = [(held[rank][at], stored) for rank, share in enumerate(shares) for at, stored in share.writes.items()]
     assert all(live == stored for live, stored in written)
     assert sorted(int(stored.name) for _, stored in written) == list(range(len(tensors)))
 
 
-@given(holdings, st.lists(st.integers(0, 2), min_size=4, max_size=4))
+@given(sizes_and_holders, st.lists(st.integers(0, 2), min_size=4, max_size=4))
 def test_each_node_writes_one_copy_of_all_that_its_ranks_hold(tensors, disks):
     def node_of(rank):
         return [other for other in range(4) if disks[other] == disks[rank]]
 
-    held, shares = plan(dealt(tensors), node_of=node_of)
+    held, shares = plan(pieces_by_rank(tensors), node_of=node_of)
     for rank, share in enumerate(shares):
         assert all(held[rank][at] == stored for at, stored in share.writes.items())
         written = sorted(int(stored.name) for mate in node_of(rank) for stored in shares[mate].writes.values())
@@ -54,9 +53,9 @@ def test_each_node_writes_one_copy_of_all_that_its_ranks_hold(tensors, disks):
         assert share.totals.total() == len(tensors)
 
 
-@given(holdings)
+@given(sizes_and_holders)
 def test_all_holders_of_what_may_drift_compare_it_with_the_lowest_ranks_copy(tensors):
-    held, shares = plan(dealt(tensors), drifts=lambda piece: piece.nbytes % 2 == 1)
+    held, shares = plan(pieces_by_rank(tensors), drifts=lambda piece: piece.nbytes % 2 == 1)
     for rank, share in enumerate(shares):
         replicas = {name for name, (size, ranks) in enumerate(tensors) if size % 2 and rank in ranks and len(ranks) > 1}
         assert {int(held[rank][at].name) for at in share.compares} == replicas
@@ -98,7 +97,7 @@ def test_every_rank_can_get_its_own_value_back_and_the_common_one_is_written_onc
 
 @given(st.lists(st.integers(0, 100), min_size=1, max_size=40), st.integers(1, 6))
 def test_each_reader_of_replicas_gets_one_even_run(sizes, count):
-    chosen = readers(sizes, count)
+    chosen = assign_readers(sizes, count)
     assert chosen == sorted(chosen)
     assert set(chosen) <= set(range(count))
     assert np.bincount(chosen, sizes).max() <= sum(sizes) / count + max(sizes)

@@ -1,4 +1,4 @@
-"""Data parallel and sharding stage 1 on real ranks: exact on the same layout, elastic across layouts."""
+"""Data parallel and sharding stage 1 resume exactly on the same layout, and move across layouts."""
 
 import json
 import random
@@ -90,7 +90,7 @@ def elastic(folder, name, hop=None):
 
 
 def draws(folder, out, source):
-    """The first random numbers that this rank gets after a resume."""
+    """Return the first random numbers that this rank gets after a resume."""
     found = {}
 
     class Draw(stock.TrainerCallback):
@@ -108,7 +108,7 @@ def draws(folder, out, source):
 
 
 def failures(folder):
-    """What each rank gets when only one of them meets a fault."""
+    """Return what each rank gets when only one of them meets a fault."""
     rank, out = dist.get_rank(), folder / "failing"
     unbroken = run(out, **STAGE1)
     dist.barrier()

@@ -1,4 +1,4 @@
-"""Tensor, pipeline, sep and context parallel, on the models and the cuts that each have a twist of their own."""
+"""Checkpoints move under tensor, pipeline, sep and context parallel, for each way in which models are cut."""
 
 from functools import partial
 
@@ -49,7 +49,7 @@ def test_tensor_parallel_changes_its_degree(tmp_path, name):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """A folder from save_pretrained, and its weights."""
+    """Return a folder from save_pretrained, and its weights."""
     folder, model = tmp_path_factory.mktemp("base"), llms.llama(**llms.FUSED)
     model.save_pretrained(str(folder), safe_serialization=True)
     return folder, runs.weights_of(model)

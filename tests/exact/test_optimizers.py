@@ -7,6 +7,7 @@ import paddle
 import pytest
 from paddlenlp import trainer as stock
 
+from paddle_resume import ShardingIO, UnsupportedError
 from tests.kit import models
 from tests.kit.runs import assert_exact, assert_exact_from_every_checkpoint, run, warned
 from tests.kit.schedulers import Anchored, Averaging, scheduled
@@ -128,3 +129,19 @@ def test_parameters_that_a_callback_appends_to_a_plain_list(tmp_path):
     options = STEPS | {"model": models.Smooth, "optimizers": head_only(grouped=False), "callbacks": [Append]}
     assert_exact_from_every_checkpoint(tmp_path, **options)
     assert warned(run(tmp_path / "unbroken", "auto", **options), "appended layers.0.bias")
+
+
+@pytest.mark.parametrize("name", ["_add_param_group", "_add_accumulator"])
+def test_a_private_method_that_paddle_no_longer_has_is_named(tmp_path, monkeypatch, name):
+    model = models.Smooth()
+    optimizer, _ = head_only(grouped=True)(model)
+    io = ShardingIO(model, optimizer)
+    optimizer._add_param_group({"params": model.layers[:4].parameters()})
+    io.save(tmp_path, 1)
+    io.close()
+    io = ShardingIO(model, head_only(grouped=True)(model)[0])
+    for kind in (paddle.optimizer.AdamW, paddle.optimizer.Optimizer):
+        if name in vars(kind):
+            monkeypatch.delattr(kind, name)
+    with pytest.raises(UnsupportedError, match=f"AdamW .* has no {name}"):
+        io.load(tmp_path)

@@ -1,4 +1,4 @@
-"""Half precision with master weights, the loss scaler and offloading, across layouts."""
+"""Master weights, the loss scaler and offloaded state resume exactly, and move across layouts."""
 
 from functools import partial
 from unittest import mock

@@ -1,4 +1,4 @@
-"""The layouts under test, and runs on them that can be compared with each other."""
+"""This module lists the layouts under test, and trains on them in runs that can be compared with each other."""
 
 import functools
 import re
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     flags: dict
 
     def options(self):
-        """The flags, with a global batch that is the same everywhere."""
+        """Return the layout's flags, with a global batch that is the same on all layouts."""
         sharing = [value for name, value in self.flags.items() if name in _SHARE_SAMPLES]
         data_ranks = self.ranks // int(np.prod(sharing))
         accumulation = self.flags.get("pipeline_parallel_degree", 2 if data_ranks == 2 else 1)
@@ -82,19 +82,19 @@ LAYOUTS = {
 
 
 def on_layout(layout, work):
-    """`work(layout)` returns a dict. This is one too, with a list of the ranks' values for each key."""
+    """Run `work(layout)`, which returns a dict, on each rank. Return the list of the ranks' values for each key."""
     results = on_ranks(layout.ranks, work, layout)
     return {key: [result[key] for result in results] for key in results[0]}
 
 
-# Nothing that layouts do differently: stage 3 decays no sliced weight, and a pipeline's norm counts a tied one twice.
+# Decay and clipping are off: stage 3 decays no sliced weight, and a pipeline's norm counts a tied weight twice.
 # The large epsilon keeps Adam from amplifying rounding.
 SMOOTH = {"weight_decay": 0.0, "max_grad_norm": 0.0, "adam_epsilon": 1e-3, "learning_rate": 1e-3, "warmup_steps": 1}
 SAVED_AT = 2
 
 
 def train(out, layout, source=None, **options):
-    """Four steps, or the last two from a checkpoint of `source`. The result has this rank's state at each stage."""
+    """Train four steps, or the last two from `source`. The result has this rank's state at the start and each save."""
 
     class Keep(stock.TrainerCallback):
         def on_train_begin(self, args, state, control, **kwargs):
@@ -121,18 +121,19 @@ def train(out, layout, source=None, **options):
 
 
 def whole(results, stage):
+    """Return the whole tensors that the ranks had at a stage: "start", "end" or the step of a save."""
     return wholes.put_together([result.states[stage] for result in results])
 
 
 def assert_exact(resumed, unbroken):
-    """Each is a list with the result of every rank."""
+    """Assert that each rank resumed exactly. Both arguments are lists with the result of every rank."""
     for ours, theirs in zip(resumed, unbroken, strict=True):
         runs.assert_exact(ours, theirs, SAVED_AT)
         runs.assert_same_tensors(ours.states[4][1], theirs.states[4][1])
 
 
 def assert_moved(resumed, unbroken):
-    """What was loaded is what was saved, and training on differs only by rounding."""
+    """Assert that what was loaded is what was saved, and that training on differs only by rounding."""
     runs.assert_same_tensors(whole(resumed, "start"), whole(unbroken, SAVED_AT))
     runs.assert_close_tensors(whole(resumed, 4), whole(unbroken, 4))
     samples = [
@@ -149,7 +150,7 @@ def _train(layout, out, source, options):
 
 
 def trained(layout, out, source=None, **options):
-    """`train` on the layout's ranks."""
+    """Run `train` on the layout's ranks, and return their results."""
     return on_ranks(layout.ranks, _train, layout, out, source, options)
 
 
@@ -158,7 +159,7 @@ def _refusal(layout, out, source, options):
 
 
 def refusal(layout, out, source, **options):
-    """The error that all of the layout's ranks get."""
+    """Return the error that all of the layout's ranks get."""
     errors = on_ranks(layout.ranks, _refusal, layout, out, source, options)
     assert len({re.sub(r"On rank \d+: ", "", error) for error in errors}) == 1, errors
     return errors[0]
@@ -169,7 +170,7 @@ def _twice(layout, out, options):
 
 
 def assert_travels(folder, first, *others, check=assert_moved, **options):
-    """A run resumes exactly on `first`, and moves from there to each of `others`. Returns the unbroken run."""
+    """Assert that a run resumes exactly on `first`, and moves to each of `others`. Return the unbroken run."""
     unbroken, resumed = zip(*on_ranks(first.ranks, _twice, first, folder / "unbroken", options), strict=True)
     assert_exact(resumed, unbroken)
     for index, layout in enumerate(others):
@@ -178,13 +179,13 @@ def assert_travels(folder, first, *others, check=assert_moved, **options):
 
 
 def last_checkpoint_as_source(run, folder):
-    """Makes `folder` a source for `train` that stands for the end of `run`."""
+    """Make `folder` a source for `train` that stands for the end of `run`."""
     (folder / f"checkpoint-{SAVED_AT}").symlink_to(run / "checkpoint-4")
     return folder
 
 
 def assert_moves_after_one_resume(folder, unbroken, saved_on, target, **options):
-    """As the refusal advises: resume on the old layout, now with the declaration, and move what that saves."""
+    """Do as the refusal advises: resume on the old layout with the declaration, and move what that run saves."""
     trained(saved_on, folder / "declared", folder / "unbroken", **options)
     moved = trained(target, folder / "out", last_checkpoint_as_source(folder / "declared", folder), **options)
     runs.assert_same_tensors(whole(moved, "start"), whole(unbroken, 4))

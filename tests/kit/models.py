@@ -1,3 +1,5 @@
+"""This module has the tiny models that tests train."""
+
 import random
 
 import numpy as np
@@ -9,7 +11,7 @@ from tests.kit import hosted
 
 
 class Net(nn.Layer):
-    """Has one of everything that a resume can get wrong."""
+    """This model has one of everything that a resume can get wrong."""
 
     def __init__(self):
         super().__init__()
@@ -37,7 +39,7 @@ class Net(nn.Layer):
 
 
 class Smooth(nn.Layer):
-    """Draws nothing and keeps no statistics, so all layouts compute the same function."""
+    """This model draws nothing and keeps no statistics, so all layouts compute the same function."""
 
     def __init__(self, width=8):
         super().__init__()
@@ -49,7 +51,7 @@ class Smooth(nn.Layer):
 
 
 class Dropping(Smooth):
-    """Each rank draws its own masks, and has nothing else of its own."""
+    """Each rank draws its own dropout masks, and has no other state of its own."""
 
     def forward(self, x, labels):
         with get_rng_state_tracker().rng_state("local_seed"):
@@ -57,7 +59,7 @@ class Dropping(Smooth):
 
 
 class Wide(Smooth):
-    """Large enough to be saved from views of the tensors, and over several blocks."""
+    """This model is large enough to be saved from views of its tensors, and over several checksum blocks."""
 
     def __init__(self):
         super().__init__(width=150_000)
@@ -77,7 +79,7 @@ class Half(Smooth):
 
 
 class Experts(nn.Layer):
-    """Six experts over `degree` ranks. Gloo has no all-to-all, so each rank routes to its own."""
+    """This model spreads six experts over `degree` ranks. Gloo has no all-to-all, so each rank routes to its own."""
 
     def __init__(self, numbering, rank=0, degree=1, width=8):
         super().__init__()
@@ -112,7 +114,7 @@ def llama(**changes):
 
 
 def lora(base_seed=7, **changes):
-    """The script provides the same base model every time, and a new adapter."""
+    """Return a new adapter on a base model that is the same every time."""
     peft = hosted.module("peft")
     state = paddle.get_rng_state()
     paddle.seed(base_seed)

@@ -1,4 +1,4 @@
-"""Small models of the kind that scripts write themselves, built for whatever layout Fleet has been set up with."""
+"""This module has small hand-written models, which build themselves for the layout that Fleet has set up."""
 
 import paddle
 import paddle.distributed as dist
@@ -12,7 +12,7 @@ from tests.kit.llms import average_expert_gradients, groups
 
 
 class Cast(nn.Linear):
-    """The CPU has no half-precision matmul."""
+    """This layer computes in float32, since the CPU has no half-precision matmul."""
 
     def forward(self, x):
         with paddle.amp.auto_cast(False):
@@ -26,7 +26,7 @@ def _loss(output, labels):
 
 
 class Gated(nn.Layer):
-    """Under tensor parallel, it splits a fused weight by hand."""
+    """Under tensor parallel, this model splits a fused weight by hand."""
 
     def __init__(self, declared=True, width=48, dtype="float32", blocks=2):
         super().__init__()
@@ -100,7 +100,7 @@ class PerToken(nn.Layer):
 
 
 class Chain(PipelineLayer):
-    """Fleet's own kind of pipeline, whose first and last layer share a weight."""
+    """This is Fleet's own kind of pipeline, with a weight that its first and last layer share."""
 
     def __init__(self, virtual=None, cuts="layer:Linear"):
         shared = SharedLayerDesc("ends", nn.Linear, None, "weight", 4, 4, bias_attr=False)

@@ -1,3 +1,5 @@
+"""This module makes a Trainer use a loss scaler on the CPU."""
+
 from unittest import mock
 
 import paddle
@@ -5,7 +7,7 @@ import paddle
 
 def scaled(base, scale=64.0, overflows=(2, 5)):
     class Scaled(base):
-        """Overflows at those steps, and the scale doubles after three good ones."""
+        """This Trainer overflows at the steps in `overflows`. Its scale doubles after three good steps."""
 
         def _wrap_amp_model(self, args, model):
             self.do_grad_scaling, self.amp_dtype, self.scales = True, "float16", []

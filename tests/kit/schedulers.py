@@ -1,4 +1,4 @@
-"""Schedulers and optimizers as scripts write them."""
+"""This module has schedulers and optimizers of the kinds that scripts write."""
 
 import itertools
 
@@ -97,7 +97,7 @@ def scheduled(name, rate=0.02, kind=paddle.optimizer.AdamW):
 
 
 class Rates(stock.TrainerCallback):
-    """Keeps on the model the rate that each step was taken with."""
+    """This callback records on the model the rate with which each step was taken."""
 
     def on_optimizer_begin(self, args, state, control, optimizer, model, **kwargs):
         vars(model).setdefault("rates", {})[state.global_step + 1] = optimizer.get_lr()

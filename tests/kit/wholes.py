@@ -1,4 +1,4 @@
-"""Putting ranks' tensors together, in a way that owes nothing to our pieces."""
+"""This module joins the ranks' tensors into whole ones without using our pieces, as an independent answer."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ from tests.kit import hosted, llms
 
 
 def _optimizer_tensors(optimizer):
-    """From Paddle's own state_dict: (the generated name of the parameter, the slot, the array)."""
+    """Yield the parameter's generated name, the slot and the array for each tensor in Paddle's own state_dict."""
     state = optimizer.state_dict()
     for owner, tensor in state.get("master_weights", {}).items():
         yield owner.removeprefix("slice@"), "master", tensor.numpy()
@@ -32,7 +32,7 @@ def _whole_name(model, name):
 
 
 def local_state(trainer):
-    """One rank's weights and optimizer state, for `put_together`."""
+    """Return one rank's weights and optimizer state, for `put_together`."""
     model = getattr(trainer.model, "model", None) if hasattr(trainer.model, "lora_config") else trainer.model
     tensors = {_whole_name(model, name): tensor for name, tensor in model.state_dict().items()}
     if hasattr(trainer.model, "lora_config"):
@@ -61,19 +61,19 @@ def local_state(trainer):
             if 0 <= start < fused[owner].size:
                 arrays[name, slot] = array if "pow" in slot else array[start : start + tensors[name].size]
     groups = llms.groups()
-    seat = (groups.get_model_parallel_rank(), groups.get_sharding_parallel_rank()) if groups else (0, 0)
+    shard = (groups.get_model_parallel_rank(), groups.get_sharding_parallel_rank()) if groups else (0, 0)
     merges = {}
     if groups and groups.get_model_parallel_world_size() > 1:
         merges = {
             name: _merge_options(model, name, tensors[name]) for name in names.values() if tensors[name].is_distributed
         }
     if getattr(model, "stack", None) is not None:
-        seat, merges = (model.first, seat[1]), {"stack": (0, 1)}
-    return seat, arrays, {name: tensors[name].shape for name in names.values()}, merges
+        shard, merges = (model.first, shard[1]), {"stack": (0, 1)}
+    return shard, arrays, {name: tensors[name].shape for name in names.values()}, merges
 
 
 def _merge_options(model, name, tensor):
-    """The axis and the number of fused blocks, from PaddleNLP's table for the weight or for the adapter's base."""
+    """Return the split axis and the number of fused blocks, from PaddleNLP's table for the weight or its base."""
     if hasattr(tensor, "true_split"):
         return tensor.true_split
     actions = model._get_tensor_parallel_mappings(model.config, is_split=False)
@@ -86,7 +86,7 @@ def _merge_options(model, name, tensor):
 
 
 def put_together(states):
-    """Whole tensors by name. Flat slices are joined in the order of the ranks, and replicas must be equal."""
+    """Return whole tensors by name. Flat slices are joined in the order of the ranks, and replicas must be equal."""
     slices, shapes, merges = defaultdict(dict), {}, {}
     for (tensor_rank, sharding_rank), arrays, local_shapes, local_merges in states:
         for (name, slot), array in arrays.items():
