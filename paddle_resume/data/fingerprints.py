@@ -1,4 +1,4 @@
-"""Hashes of samples and batches, by which a resume tells whether it reads what the saved run read."""
+"""This module hashes samples and batches, so that a resume can tell whether it reads what the saved run read."""
 
 import contextlib
 from collections.abc import Mapping
@@ -16,7 +16,8 @@ UNKNOWN = 0
 _DATA = (int, float, str, bytes, list, tuple, dict, np.ndarray, np.generic, paddle.Tensor)
 
 
-def _stand_in(value: Any) -> Any:
+def _summarise(value: Any) -> Any:
+    """Return plain values that stand for an object which MessagePack cannot encode."""
     if isinstance(value, paddle.Tensor):
         return value.shape, digest([value])
     if isinstance(value, Mapping):
@@ -31,8 +32,8 @@ def _stand_in(value: Any) -> Any:
     return type(value).__name__, {name: held for name, held in attributes if isinstance(held, _DATA)}
 
 
-# Sets are sorted, since their order differs between processes. That encoder takes only text for a mapping's keys.
-_ENCODERS = [msgspec.msgpack.Encoder(enc_hook=_stand_in, order=order) for order in ("deterministic", None)]
+# The first encoder sorts sets, whose order differs between processes. The second also takes keys that are not text.
+_ENCODERS = [msgspec.msgpack.Encoder(enc_hook=_summarise, order=order) for order in ("deterministic", None)]
 
 
 def fingerprint(value: object) -> int:
@@ -45,6 +46,7 @@ def fingerprint(value: object) -> int:
 
 
 def warn_unrepeatable(what: str) -> None:
+    """Warn that the data named by `what` differs from what the saved run read."""
     logger.warning(
         f"DATA ORDER CHANGED: the {what} does not repeat what it gave before the checkpoint, so this epoch may "
         "lose or repeat samples. Give it the same data and a fixed seed, and keep all that it remembers in its "

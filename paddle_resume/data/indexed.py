@@ -1,111 +1,158 @@
-"""Map-style data. A resume goes straight to its place, and reads one consumed batch again to check the data."""
+"""This module reads map-style datasets.
 
+A resume goes straight to its place, and reads one consumed batch again to check that the data is the same.
+"""
+
+import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
-from typing import Any
+from itertools import accumulate, chain, islice, repeat, takewhile
+from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_resume.data import fetch, samplers
+from paddle_resume.core import values
+from paddle_resume.data import samplers
 from paddle_resume.data.cursor import Batches, Batching, Cursor, DataResume, Source
-from paddle_resume.data.fingerprints import warn_unrepeatable
-from paddle_resume.data.orders import ORDERS, described
-from paddle_resume.data.reader import Job, Reader, Record
-from paddle_resume.data.replay import Replay
+from paddle_resume.data.dataset_state import DataState
+from paddle_resume.data.fingerprints import fingerprint
+from paddle_resume.data.orders import ORDERS, rebuild_order
+from paddle_resume.data.replay import ReplaySource, show_progress
+from paddle_resume.data.workers import Result, collate, run_reader
 from paddle_resume.log import logger
-from paddle_resume.state import rng
+from paddle_resume.state import objects, rng
+from paddle_resume.state.tensors import encoded, from_raw
 
-# The keys of `Cursor.readers`:
+# A record describes the last batch of one worker, or of the main process. Checkpoints hold these keys:
+#   job            the batch's `Job`, encoded, or None if its indices cannot be encoded
+#   fingerprint    the fingerprint of the collated batch
+#   before, after  the `DataState` around that read
+#   first          the fingerprint of the worker's first batch in the epoch
+Record = dict[str, Any]
+
+# Checkpoints hold these keys in `Cursor.readers`:
 #   start    the `DataState` of the script's own objects when the epoch began
-#   now      the same at the cursor; set only if workers read from copies of them
-#   records  a `Record` for each worker, or for the main process
+#   now      the same at the cursor; set only if workers read from copies of those objects
+#   records  one `Record` for each worker, or one for the main process
 #   turn     the worker that reads the next batch
 
-_WHAT = "dataset or its collator"
 
+class Job(NamedTuple):
+    """One batch to read. Each sample has a seed, so that what it draws depends on no layout and no worker."""
 
-class _InWorker(paddle.io.Dataset):
-    """Reads a job. A worker's first job is None, and makes it restore its copy of the dataset."""
-
-    def __init__(self, reader: Reader, restore: Callable[[int], bool]) -> None:
-        self._reader = reader
-        self._restore: Callable[[int], bool] | None = restore
-
-    def __getitem__(self, job: Job | None) -> list[Any]:
-        restore, self._restore, repeats = self._restore, None, True
-        if restore:
-            self._reader.state.search()  # worker_init_fn may have made generators
-            repeats = restore(paddle.io.get_worker_info().id)
-        batch, record = self._reader.read(job) if job else (None, None)
-        return fetch.parcel(batch, record=record, repeats=repeats)
+    indices: Sequence[Any]
+    seeds: Sequence[int]
 
 
 class IndexedSource(Source):
+    """A source that turns a sampler's order into jobs, and has them read in this process or in workers."""
+
     kind = "sampler"
 
     def __init__(self, loader: paddle.io.DataLoader, batching: Batching, seed: int, mode: DataResume) -> None:
         self._loader = loader
         self._batching = batching
         self._seed = seed
-        self._mode = mode
-        self._reader = Reader(loader, batching.rank)
-        self._lanes = max(loader.num_workers, 1)
-        self._unknown = Replay(
-            loader.batch_sampler,
-            batching,
-            partial(samplers.set_epoch, loader),
-            of_indices=True,
-            forgets_epochs=samplers.forgets_epochs(loader.batch_sampler),
-        )
-
-    def _is_known(self) -> bool:
-        return samplers.known_order(self._loader.batch_sampler) is not None
+        self._state = DataState(batching.rank, dataset=loader.dataset, collator=loader.collate_fn)
+        self._reader = _Reader(loader, self._state, mode)
+        self._workers = max(loader.num_workers, 1)  # without workers, the main process counts as one
+        self._unknown = ReplaySource(loader, batching, of_indices=True)  # for a sampler whose order we cannot compute
 
     def start(self, epoch: int, previous: Cursor) -> Cursor:
-        if order := samplers.known_order(self._loader.batch_sampler):
-            return Cursor(epoch, order=order.describe())
-        return self._unknown.start(epoch, previous)
+        order = samplers.find_order(self._loader.batch_sampler)
+        return Cursor(epoch, order=order.describe()) if order else self._unknown.start(epoch, previous)
 
     def check(self, cursor: Cursor) -> None:
         # A known order is finished as it was saved, whatever the sampler, the seed or the ranks are now.
         if cursor.kind not in ORDERS:
-            order = samplers.known_order(self._loader.batch_sampler)
-            cursor.require(order.kind if order else self.kind)
+            cursor.require((samplers.find_order(self._loader.batch_sampler) or self).kind)
 
     def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> bool:
-        if not self._is_known():
+        if not samplers.find_order(self._loader.batch_sampler):
             self._unknown.catch_up(cursor, epoch_over=epoch_over)
-        if not (epoch_over and cursor.readers):
+        if not (epoch_over and (saved := cursor.readers)):
             return True
-        self._reader.state.search()
-        self._reader.state.load(cursor.readers["start"])
-        records, repeats = cursor.readers["records"], True
-        if "now" not in cursor.readers and not self._loader.num_workers:
-            repeats = self._reader.restore(records[0], self._mode, None)
-        self._reader.state.load(cursor.readers.get("now", records[0].get("after")))
+        self._state.find_variables()
+        self._state.load(saved["start"])
+        uses_workers = "now" in saved or bool(self._loader.num_workers)
+        repeats = uses_workers or self._reader.restore(saved["records"][0], None)
+        self._state.load(saved.get("now", saved["records"][0].get("after")))
         return repeats
 
     def completed(self, cursor: Cursor, *, large_too: bool) -> Cursor:
         if not cursor.readers:
             return cursor
-        state = self._reader.state.capture(large_too=large_too)
+        state = self._state.capture(large_too=large_too)
         if self._loader.num_workers:
             return replace(cursor, readers=cursor.readers | {"now": state})
         first, *others = cursor.readers["records"]
-        first = first | {"before": self._reader.state.with_late_changes(first["before"]), "after": state}
+        first = first | {"before": self._state.add_late_changes(first["before"]), "after": state}
         return replace(cursor, readers=cursor.readers | {"records": [first, *others]})
 
     def end_epoch(self) -> None:
         self._unknown.end_epoch()
 
-    # The order.
+    def batches(self, cursor: Cursor) -> Batches:
+        jobs, readers = self._make_jobs(cursor), self._begin_records(cursor.readers)
+        if cursor.readers:
+            # An unknown sampler is replayed now, so that the workers inherit its history.
+            jobs = chain(list(islice(jobs, 1)), jobs)
+        ahead: deque[Cursor] = deque()  # the cursor after each job that has been handed out
 
-    def _jobs(self, cursor: Cursor) -> Iterator[tuple[Job, Cursor]]:
+        def hand_out(empty_jobs: int) -> Iterator[Job | None]:
+            yield from repeat(None, empty_jobs)
+            for job, after in jobs:
+                ahead.append(after)
+                yield job
+
+        # Paddle asks the workers in turn. One round of empty jobs restores them, and the rest lead to the saved turn.
+        handed_out = hand_out(self._workers + readers["turn"] if cursor.readers else 0)
+        self._reader.prepare = partial(self._restore_worker, cursor)
+        with run_reader(self._loader, self._reader, "dataset or its collator", handed_out) as read:
+            if self._loader.num_workers:  # they have their copies by now
+                self._state.load(cursor.readers.get("now"))
+            for batch, record, *_ in read:
+                turn, records = readers["turn"], list(readers["records"])
+                records[turn] = record | {"first": records[turn].get("first", record["fingerprint"])}
+                readers = readers | {"records": records, "turn": (turn + 1) % self._workers}
+                yield batch, replace(ahead.popleft(), readers=readers)
+
+    def _begin_records(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Put the script's objects at the epoch's start, and return the `Cursor.readers` to go on from."""
+        self._state.find_variables()
+        fresh: dict[str, Any] = {"start": self._state.capture(), "records": [{}] * self._workers, "turn": 0}
+        if saved:
+            self._state.load(saved["start"])
+            if self._has_same_workers(saved):
+                return saved
+            if any(record and record["after"] != record["before"] for record in saved["records"]):
+                logger.warning(
+                    "Each worker's copy of the dataset and the collator has a state of its own, which another number "
+                    "of workers cannot take over. For an exact resume, keep --dataloader_num_workers."
+                )
+        return fresh | {"now": fresh["start"]} if self._loader.num_workers else fresh
+
+    def _has_same_workers(self, saved: dict[str, Any]) -> bool:
+        return len(saved["records"]) == self._workers and ("now" in saved) == bool(self._loader.num_workers)
+
+    def _restore_worker(self, cursor: Cursor) -> bool:
+        """Bring this process's copy of the data to `cursor`. Return False if it gives other batches than before."""
+        if info := paddle.io.get_worker_info():
+            self._state.find_variables()  # worker_init_fn may have made generators
+        if not (saved := cursor.readers):
+            return True
+        if not self._has_same_workers(saved):
+            return self._reader.restore(saved["records"][saved["turn"] - 1], None)
+        worker = info.id if info else 0
+        history = islice(self._make_past_jobs(cursor), worker, None, self._workers)
+        return not saved["records"][worker] or self._reader.restore(saved["records"][worker], history)
+
+    def _make_jobs(self, cursor: Cursor) -> Iterator[tuple[Job, Cursor]]:
+        """Yield the jobs of the rest of the epoch, each with the cursor after it."""
         if cursor.kind in ORDERS:
-            order, width = described(cursor.order), self._batching.width
+            order, width = rebuild_order(cursor.order), self._batching.width
             for batch in range(order.count(cursor.samples, self._batching)):
                 start = cursor.samples + batch * width
                 positions = order.positions(start, self._batching)
@@ -114,94 +161,109 @@ class IndexedSource(Source):
                 yield Job([order.index(position) for position in positions], seeds), after
         else:
             for indices, after in self._unknown.batches(cursor):
-                yield self._drawn_job(cursor.epoch, indices, after.samples // self._batching.world_size), after
+                yield self._seed_job(cursor.epoch, indices, after.samples // self._batching.world_size), after
 
-    def _drawn_job(self, epoch: int, indices: Any, stop: int) -> Job:
+    def _make_past_jobs(self, cursor: Cursor) -> Iterator[Job]:
+        """Yield the epoch's jobs before `cursor`. `_make_jobs` must already have replayed an unknown sampler."""
+        if cursor.kind in ORDERS:
+            jobs = self._make_jobs(replace(cursor, samples=0))
+            yield from (job for job, _ in takewhile(lambda each: each[1].samples <= cursor.samples, jobs))
+        else:
+            skipped = self._unknown.skipped
+            yield from map(partial(self._seed_job, cursor.epoch), skipped, accumulate(map(len, skipped)))
+
+    def _seed_job(self, epoch: int, indices: Any, stop: int) -> Job:
+        """Make a job of an unknown sampler's indices. `stop` counts this rank's samples up to the end of them."""
         rank = self._batching.rank
         return Job(indices, [rng.mix(self._seed, epoch, rank, count) for count in range(stop - len(indices), stop)])
 
-    def _history(self, cursor: Cursor) -> Iterator[Job]:
-        """Yield the jobs of the epoch that lie before `cursor`, once `_jobs` has passed them."""
-        if cursor.kind in ORDERS:
-            for job, after in self._jobs(replace(cursor, samples=0)):
-                if after.samples > cursor.samples:
-                    return
-                yield job
-        else:
-            stop = 0
-            for indices in self._unknown.skipped:
-                stop += len(indices)
-                yield self._drawn_job(cursor.epoch, indices, stop)
 
-    # Reading.
+class _Reader(paddle.io.Dataset):
+    """A dataset that is indexed by jobs, and reads each from the script's dataset. Each worker has its own copy."""
 
-    def batches(self, cursor: Cursor) -> Batches:
-        state, jobs = self._reader.state, self._jobs(cursor)
-        state.search()
-        readers: dict[str, Any] = {"start": state.capture(), "records": [{}] * self._lanes, "turn": 0}
-        if self._loader.num_workers:
-            readers["now"] = readers["start"]
-        if saved := cursor.readers:
-            state.load(saved["start"])
-            # An unknown sampler is replayed now, so that the readers can be given its history.
-            jobs = chain(list(islice(jobs, 1)), jobs)
-            if self._has_same_readers(saved):
-                readers = saved
-            elif any(record and record["after"] != record["before"] for record in saved["records"]):
-                logger.warning(
-                    "Each worker's copy of the dataset and the collator has a state of its own, which another number "
-                    "of workers cannot take over. For an exact resume, keep --dataloader_num_workers."
-                )
-        read = self._read_in_workers if self._loader.num_workers else self._read_here
-        for batch, record, after in read(cursor, jobs, readers["turn"]):
-            turn, records = readers["turn"], list(readers["records"])
-            records[turn] = record | {"first": records[turn].get("first", record["fingerprint"])}
-            readers = readers | {"records": records, "turn": (turn + 1) % self._lanes}
-            yield batch, replace(after, readers=readers)
+    def __init__(self, loader: paddle.io.DataLoader, state: DataState, mode: DataResume) -> None:
+        self._loader = loader
+        self._state = state
+        self._mode = mode
+        self.prepare: Callable[[], bool] | None = None  # runs once, before the next job; False means other data
 
-    def _has_same_readers(self, saved: dict[str, Any]) -> bool:
-        return len(saved["records"]) == self._lanes and ("now" in saved) == bool(self._loader.num_workers)
+    def __getitem__(self, job: Job | None) -> Result:
+        prepare, self.prepare = self.prepare, None
+        # Only the main process shares its generators with the model.
+        with contextlib.nullcontext() if self._loader.num_workers else rng.Private():
+            repeats = prepare is None or prepare()
+            if job is None:
+                return Result(repeats=repeats)
+            batch, before, after = self._state.track(partial(self._read_batch, job))
+            record = {"job": encoded(job), "fingerprint": fingerprint(batch), "before": before, "after": after}
+        return Result(batch, record, repeats)
 
-    def _restore(self, cursor: Cursor, lane: int) -> bool:
-        if not (saved := cursor.readers):
-            return True
-        if not self._has_same_readers(saved):
-            return self._reader.restore(saved["records"][saved["turn"] - 1], self._mode, None)
-        history = islice(self._history(cursor), lane, None, self._lanes)
-        return not saved["records"][lane] or self._reader.restore(saved["records"][lane], self._mode, history)
+    def restore(self, record: Record, history: Iterable[Job] | None) -> bool:
+        """Bring the dataset and the collator to where `record` left them. Return False if they give other batches.
 
-    def _read_here(
-        self, cursor: Cursor, jobs: Iterable[tuple[Job, Cursor]], turn: int
-    ) -> Iterator[tuple[Any, Record, Cursor]]:
-        with rng.Private():
-            if not self._restore(cursor, 0):
-                warn_unrepeatable(_WHAT)
-        for job, after in jobs:
-            with rng.Private():
-                batch, record = self._reader.read(job)
-            yield fetch.to_tensors(batch, self._loader), record, after
+        `history` holds the jobs that this reader has done in the epoch, if those are known.
+        """
+        repeats, rank = True, self._state.rank
+        # A large state was not taken before the last batch, so only a replay can lead up to that batch.
+        can_check = record["job"] is not None and (history is not None or not self._state.is_large)
+        if can_check and self._mode is not DataResume.STATE:
+            undo = objects.snapshot(self._loader.dataset, self._loader.collate_fn)
+            repeats = self._repeat_last_batch(record, history, undo)
+            # After a change of layout, the record may be another rank's, whose generators this rank must not keep.
+            if not repeats or record["after"].get("rank", rank) != rank:
+                undo()
+        self._state.find_variables()
+        self._state.load(record["after"])
+        return repeats
 
-    def _read_in_workers(
-        self, cursor: Cursor, jobs: Iterable[tuple[Job, Cursor]], turn: int
-    ) -> Iterator[tuple[Any, Record, Cursor]]:
-        ahead: deque[Cursor] = deque()
+    def _repeat_last_batch(self, record: Record, history: Iterable[Job] | None, undo: Callable[[], None]) -> bool:
+        """Read the last batch again. If it differs, the data may remember more than was saved, so replay `history`."""
+        first, last = record["first"], record["fingerprint"]
+        if self._mode is DataResume.REPLAY and history is not None:
+            return self._replay(history, first, last)
+        self._state.load(record["before"], any_rank=True)
+        found, alters_dataset = self._probe(Job(*values.decode(record["job"], "A batch's indices", from_raw)))
+        if alters_dataset and found == last and history is not None:
+            # The next epoch must find the samples of the earlier batches altered too.
+            self._replay(list(history)[:-1], first, last)
+        if found == last or history is None:
+            return bool(found == last)
+        if found == first:
+            # The dataset ignores the index and reads from an iterator, which cannot be put back.
+            return self._replay(islice(history, 1, None), None, last)
+        undo()
+        return self._replay(history, first, last)
 
-        def hand_out() -> Iterator[list[Job | None]]:
-            # Paddle asks the workers in turn, from the first on.
-            for _ in range(self._lanes + turn if cursor.readers else 0):
-                yield [None]
-            for job, after in jobs:
-                ahead.append(after)
-                yield [job]
+    def _probe(self, job: Job) -> tuple[int | None, bool]:
+        """Return the batch's fingerprint, and whether the collator has altered the samples that the dataset keeps."""
+        with contextlib.suppress(Exception):
+            before = fingerprint(samples := self._read_samples(job))
+            found = fingerprint(collate(self._loader, samples, sum(job.seeds)))
+            return found, before != (after := fingerprint(samples)) and fingerprint(self._read_samples(job)) == after
+        return None, False
 
-        has_warned = False
-        with fetch.in_workers(
-            self._loader, _InWorker(self._reader, partial(self._restore, cursor)), hand_out()
-        ) as read:
-            self._reader.state.load(cursor.readers.get("now", {}))
-            for batch, note in map(fetch.unpacked, read):
-                if not (note["repeats"] or has_warned):
-                    has_warned = True
-                    warn_unrepeatable(_WHAT)
-                if note["record"]:
-                    yield batch, note["record"], ahead.popleft()
+    def _replay(self, jobs: Iterable[Job], first: int | None, last: int) -> bool:
+        """Read `jobs`, and return True if their first and last batch have the given fingerprints."""
+        found = None
+        with show_progress(None, "the dataset", shown=self._state.rank == 0) as bar:
+            for count, job in enumerate(jobs):
+                try:
+                    found = fingerprint(self._read_batch(job))
+                except Exception:  # other data may lack this index; if training meets the error, it is raised then
+                    found = None
+                if count == 0 and first not in (None, found):
+                    return False
+                bar.update(len(job.indices))
+        if found == last:
+            logger.info("The epoch's batches were read again. A complete state_dict on the dataset would spare that.")
+        return found == last
+
+    def _read_batch(self, job: Job) -> Any:
+        return collate(self._loader, self._read_samples(job), sum(job.seeds))
+
+    def _read_samples(self, job: Job) -> list[Any]:
+        samples = []
+        for index, seed in zip(*job, strict=True):
+            rng.seed_host(seed)
+            samples.append(self._loader.dataset[index])
+        return samples

@@ -1,54 +1,64 @@
-"""A loader that knows its place, built on whatever loader the script made."""
+"""This module wraps a script's loader in one that knows its place, and fits a saved place to this run's batches."""
 
+import copy
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import chain, cycle, islice
 from typing import Any
 
 import paddle
 
 from paddle_resume import lineage
-from paddle_resume.data import samplers, tail
+from paddle_resume.data import samplers
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, DataResume, Source
 from paddle_resume.data.indexed import IndexedSource
-from paddle_resume.data.orders import ORDERS, PretrainingOrder, described
-from paddle_resume.data.replay import Replay
-from paddle_resume.data.samplers import has_length
+from paddle_resume.data.orders import ORDERS, PretrainingOrder, rebuild_order
+from paddle_resume.data.replay import ReplaySource
 from paddle_resume.data.streams import StreamSource
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
 
-
-def _source(loader: Any, batching: Batching, seed: int, mode: DataResume) -> Source:
-    if samplers.iterates_like(loader, paddle.io.DataLoader) and loader.auto_collate_batch:
-        kind = StreamSource if isinstance(loader.dataset, paddle.io.IterableDataset) else IndexedSource
-        return kind(loader, batching, seed, mode)
-    logger.warning(
-        f"get_train_dataloader returned a {type(loader).__name__}, which paddle_resume cannot look into. A resume "
-        "will read its batches again from the first epoch on, and random draws inside it may not repeat."
-    )
-    return Replay(loader, batching, partial(samplers.set_epoch, loader), of_indices=False)
+# This key of `Cursor.order` is set after a change of batches, for data that we cannot index. An unfinished last step
+# is filled if it has more samples than the key's value.
+_FILL_OVER = "fill_over"
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The batching and the lengths of a script's loader. A length is None if the data has none."""
+
     batching: Batching
     dataset_length: int | None
     batches_per_epoch: int | None
 
 
-def look_into(loader: Any, flags: Batching, seed: int, mode: DataResume = DataResume.AUTO) -> tuple[Source, Sizes]:
-    batching = samplers.batching_of(getattr(loader, "batch_sampler", None), flags)
-    batches = len(loader) if has_length(loader) else None
+def inspect_loader(loader: Any, flags: Batching, seed: int, mode: DataResume = DataResume.AUTO) -> tuple[Source, Sizes]:
+    """Return the source that can read a script's loader, and the loader's sizes."""
+    batching = samplers.find_batching(getattr(loader, "batch_sampler", None), flags)
+    batches = len(loader) if samplers.has_length(loader) else None
     # The host accumulates over no more than an epoch.
     batching = replace(batching, accumulation=min(batching.accumulation, batches or batching.accumulation))
     dataset: Any = getattr(loader, "dataset", None)
     dataset = dataset.dataset if lineage.is_a(dataset, "IterableDatasetShard") else dataset
-    sizes = Sizes(batching, len(dataset) if has_length(dataset) else None, batches)
-    return _source(loader, batching, seed, mode), sizes
+    sizes = Sizes(batching, len(dataset) if samplers.has_length(dataset) else None, batches)
+    if samplers.iterates_like(loader, paddle.io.DataLoader) and loader.auto_collate_batch:
+        kind = StreamSource if isinstance(loader.dataset, paddle.io.IterableDataset) else IndexedSource
+        return kind(loader, batching, seed, mode), sizes
+    logger.warning(
+        f"get_train_dataloader returned a {type(loader).__name__}, which paddle_resume cannot look into. A resume "
+        "will read its batches again from the first epoch on, and random draws inside it may not repeat."
+    )
+    return ReplaySource(loader, batching, of_indices=False), sizes
 
 
 class ResumableLoader:
+    """A loader that keeps `cursor` at the last batch that it has handed out.
+
+    Each epoch calls `begin_epoch`, iterates, and calls `end_epoch`. A resume first calls `check`, sets `cursor` to the
+    saved one, and calls `catch_up` and `reopen`.
+    """
+
     def __init__(self, original: Any, source: Source, sizes: Sizes) -> None:
         self.original = original
         self.batching = sizes.batching
@@ -57,7 +67,7 @@ class ResumableLoader:
         self.cursor = Cursor()
         self._source = source
         self._epoch = 0
-        self._open: tuple[Batches, tuple[Any, Cursor]] | None = None  # an epoch that `reopen` has entered
+        self._open: tuple[Batches, tuple[Any, Cursor]] | None = None  # the open epoch's batches, and the first one
         self._is_at_cursor = False  # the data stands right after the cursor's batch, and has not been read ahead
 
     def check(self, cursor: Cursor, dataset_length: int | None, *, epoch_over: bool) -> None:
@@ -75,43 +85,44 @@ class ResumableLoader:
         return None not in (dataset_length, self.dataset_length) and dataset_length != self.dataset_length
 
     def resized(self, cursor: Cursor) -> Cursor | None:
-        """`cursor` in a dataset of this run's length. Only the first epoch of an unshuffled order has a place there.
+        """Return `cursor` moved to a dataset of this run's length, or None if it has no place there.
 
-        Pretraining scripts size their dataset by --max_steps and the global batch.
+        Pretraining scripts size their dataset by --max_steps and the global batch. Only a cursor in the first epoch of
+        their unshuffled order can be moved.
         """
         if cursor.kind != PretrainingOrder.kind or cursor.epoch or self.dataset_length is None:
             return None
-        order = described(cursor.order).for_ranks(self.batching.world_size, self.dataset_length)
-        # The user is told of other data, so the last batch is not checked.
+        order = rebuild_order(cursor.order).for_ranks(self.batching.world_size, self.dataset_length)
+        # The caller warns of the new length, so the record that would check the last batch is dropped.
         resized = replace(cursor, order=order.describe(), exhausted=False, readers={})
         return resized if cursor.samples <= order.size else None
 
     def recounted(self, cursor: Cursor) -> Cursor:
-        """`cursor` with the number of this run's batches that its samples make.
+        """Return `cursor` with the number of this run's batches that its samples make.
 
         A known order is counted back from its end, so a filled last step can make the number negative.
         """
         if cursor.kind not in ORDERS or self.batches_per_epoch is None:
             return replace(cursor, batches=cursor.samples // self.batching.width)
-        left = described(cursor.order).count(cursor.samples, self.batching)
+        left = rebuild_order(cursor.order).count(cursor.samples, self.batching)
         return replace(cursor, batches=self.batches_per_epoch - left)
 
     def steps_left(self, cursor: Cursor, batching: Batching) -> int:
-        """The optimizer steps in the rest of the epoch. For data with a length."""
+        """Return the number of optimizer steps in the rest of the epoch. The data must have a length."""
         if cursor.kind in ORDERS:
-            return described(cursor.order).count(cursor.samples, batching) // batching.accumulation
+            return rebuild_order(cursor.order).count(cursor.samples, batching) // batching.accumulation
         if cursor.exhausted or (self.dataset_length and cursor.samples == self.dataset_length):
             return 0
         left = max((self.batches_per_epoch or 0) - cursor.samples // batching.width, 0)
         steps, rest = divmod(left, batching.accumulation)
-        return steps + bool(rest and tail.fills(cursor, batching))
+        return steps + bool(rest and _fills_last_step(cursor, batching))
 
     def catch_up(self, *, epoch_over: bool) -> bool:
-        """Call `Source.catch_up` once the cursor is set to a saved one. This may draw from the global generators."""
+        """Call `Source.catch_up` with the saved cursor. This may draw from the global generators."""
         return self._source.catch_up(self.cursor, epoch_over=epoch_over)
 
     def place(self, *, large_too: bool = True) -> Cursor:
-        """Return the cursor as a checkpoint is to hold it. Without a large state, a resume may have to replay."""
+        """Return the cursor for a checkpoint. Without `large_too`, a resume may have to replay the data."""
         return self._source.completed(self.cursor, large_too=large_too) if self._is_at_cursor else self.cursor
 
     def begin_epoch(self, epoch: int) -> None:
@@ -119,7 +130,7 @@ class ResumableLoader:
         samplers.set_epoch(self.original, epoch)
 
     def epoch_start(self, epoch: int) -> Cursor:
-        """The cursor at the start of an epoch, if all before it were read to their end. This reads nothing."""
+        """Return the cursor at the start of an epoch, as if all earlier ones had been read whole. Read no data."""
         self.begin_epoch(epoch)
         if (cursor := self._source.start(epoch, Cursor())).kind in ORDERS:
             return cursor
@@ -129,10 +140,10 @@ class ResumableLoader:
         return cursor
 
     def reopen(self) -> bool:
-        """Enter the cursor's epoch, so that iteration goes on from there. False if nothing is left of it."""
+        """Enter the cursor's epoch, so that iteration goes on from there. Return False if nothing is left."""
         batches = self._source.batches(self.cursor)
-        if tail.fills(self.cursor, self.batching):
-            batches = tail.filled(batches, self.cursor, self.batching)
+        if _fills_last_step(self.cursor, self.batching):
+            batches = _fill_last_step(batches, self.cursor, self.batching)
         first, self._is_at_cursor = next(batches, None), False
         if first is None:
             self.cursor = replace(self.cursor, exhausted=True)
@@ -141,7 +152,7 @@ class ResumableLoader:
         return first is not None
 
     def open(self) -> bool:
-        """Enter the epoch that has begun. False if it is empty."""
+        """Enter the epoch that `begin_epoch` named, at its start. Return False if it is empty."""
         self.cursor = self._source.start(self._epoch, self.cursor)
         return self.reopen()
 
@@ -150,13 +161,11 @@ class ResumableLoader:
             self.open()
         if self._open is None:
             return
-        batches, item = self._open
+        batches, first = self._open
         try:
-            while item:
-                batch, self.cursor = item
+            for batch, self.cursor in chain([first], batches):
                 self._is_at_cursor = True
                 yield batch
-                item = next(batches, None)  # type: ignore[assignment]
             self.cursor = replace(self.cursor, exhausted=True)
         finally:
             self.close()
@@ -170,3 +179,41 @@ class ResumableLoader:
         if self._open is not None:
             self._open[0].close()
             self._open = None
+
+
+def refit_epoch_end(cursor: Cursor, batching: Batching) -> Cursor:
+    """Return `cursor` with an epoch that ends in a whole step of another global batch, so that no sample is lost."""
+    if cursor.kind in ORDERS:
+        return replace(cursor, order=rebuild_order(cursor.order).refit(cursor.samples, batching).describe())
+    return replace(cursor, order=cursor.order | {_FILL_OVER: 0}) if cursor.order else cursor
+
+
+def keep_epoch_end(cursor: Cursor, before: Batching) -> Cursor:
+    """Return `cursor` with a stream's end that makes a step only if it would have made one under `before`.
+
+    This is for a resume that splits the same global batch in another way.
+    """
+    order = {_FILL_OVER: before.global_batch - before.width} | cursor.order
+    return replace(cursor, order=order) if cursor.order else cursor
+
+
+def _fills_last_step(cursor: Cursor, batching: Batching) -> bool:
+    return _FILL_OVER in cursor.order and not batching.drop_last
+
+
+def _fill_last_step(batches: Batches, cursor: Cursor, batching: Batching) -> Batches:
+    """Yield `batches`, which begin at `cursor`. If they end inside a step, repeat that step's batches to fill it."""
+    fill_over, step_began_at = cursor.order[_FILL_OVER], cursor.samples
+    step: list[Any] = []
+    with closing(batches):
+        for batch, cursor in batches:
+            step.append(copy.copy(batch))  # the training loop takes the labels out of the batch that it gets
+            yield batch, cursor
+            if len(step) == batching.accumulation:
+                step, step_began_at = [], cursor.samples
+    if cursor.samples - step_began_at > fill_over:
+        for batch in islice(cycle(step), batching.accumulation - len(step)):
+            yield copy.copy(batch), cursor
+
+
+look_into = inspect_loader  # TEMP

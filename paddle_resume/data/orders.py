@@ -1,4 +1,7 @@
-"""Orders of an epoch that can be entered at any position. Pure arithmetic."""
+"""This module computes sample orders that can be entered at any position, without iterating a sampler.
+
+Checkpoints hold an order as its `kind` and its fields, so those names are keys on disk.
+"""
 
 import struct
 import sys
@@ -17,36 +20,39 @@ _ROUNDS = 8
 
 @dataclass(frozen=True)
 class Order:
-    """`size` positions, each with a sample. Rank r takes the r-th slice of each run of `width` positions."""
+    """One epoch as `size` positions, each of which holds a sample.
+
+    Rank r takes the r-th slice of each run of `Batching.width` positions.
+    """
 
     kind: ClassVar[str]
     size: int
-    # The last global batch is filled from the epoch's start, or dropped, whatever the sampler would do.
+    # If set, the last global batch is filled from the epoch's start, or dropped, whatever the sampler would do.
     whole_steps: bool = field(default=False, kw_only=True)
 
     def index(self, position: int) -> int:
-        """The sample at a position. Positions past the end wrap around."""
+        """Return the index of the sample at a position. Positions past the end wrap around."""
         raise NotImplementedError
 
     def count(self, start: int, batching: Batching) -> int:
-        """How many batches each rank gets from `start` on."""
+        """Return how many batches each rank gets from `start` on."""
         unit = batching.accumulation if self.whole_steps else 1
         whole, rest = divmod(max(self.size - start, 0), batching.width * unit)
         return (whole + bool(rest and not batching.drop_last)) * unit
 
     def positions(self, start: int, batching: Batching) -> range:
-        """This rank's positions in the batch that begins at `start`."""
+        """Return this rank's positions in the batch that begins at `start`."""
         if start + batching.width > self.size and not self.whole_steps:
-            return self._short_batch(start, batching)
+            return self._deal_short_batch(start, batching)
         first = start + batching.rank * batching.batch_size
         return range(first, first + batching.batch_size)
 
-    def _short_batch(self, start: int, batching: Batching) -> range:
+    def _deal_short_batch(self, start: int, batching: Batching) -> range:
         each = -(-(self.size - start) // batching.world_size)
         return range(start + batching.rank * each, start + (batching.rank + 1) * each)
 
-    def refitted(self, start: int, batching: Batching) -> "Order":
-        """The order in which to finish the epoch from `start` with another global batch."""
+    def refit(self, start: int, batching: Batching) -> "Order":
+        """Return the order in which to finish the epoch from `start` with another global batch."""
         own = replace(self, whole_steps=False)
         batches = own.count(start, batching)
         if batches % batching.accumulation:
@@ -58,10 +64,11 @@ class Order:
         return replace(self, whole_steps=is_short and (is_shared or batching.full_only))
 
     def for_ranks(self, world_size: int, length: int) -> "Order":
-        """The order that the same sampler gives that many ranks, from a dataset of `length` samples."""
+        """Return the order that the same sampler gives `world_size` ranks, from a dataset of `length` samples."""
         return self
 
     def describe(self) -> dict[str, Any]:
+        """Return the plain values from which `rebuild_order` makes this order again."""
         return {"kind": self.kind, **asdict(self)}
 
 
@@ -92,13 +99,13 @@ class DefaultOrder(Order):
             if value < self.size:
                 return value
 
-    def refitted(self, start: int, batching: Batching) -> Order:
+    def refit(self, start: int, batching: Batching) -> Order:
         return self
 
 
 @dataclass(frozen=True)
 class PaddleOrder(Order):
-    """That of paddle.io.DistributedBatchSampler, which pads to a multiple of its ranks and then shuffles."""
+    """The order of paddle.io.DistributedBatchSampler, which pads to a multiple of its ranks and then shuffles."""
 
     kind = "paddle"
     length: int
@@ -120,7 +127,7 @@ class PaddleOrder(Order):
 
 @dataclass(frozen=True)
 class DrawnOrder(Order):
-    """That of the stock Trainer in one process, if nothing else draws from numpy's generator once it is seeded."""
+    """The order of the stock Trainer in one process, if nothing else draws from numpy's seeded generator."""
 
     kind = "drawn"
     seed: int
@@ -128,7 +135,7 @@ class DrawnOrder(Order):
     workers: bool  # starting a loader's workers draws their seed
 
     def shuffled(self) -> tuple[NDArray[np.int64], np.random.RandomState]:
-        """The epoch's samples, and the generator as that shuffle leaves it."""
+        """Return the epoch's indices, and the generator as shuffling them leaves it."""
         generator, indices = np.random.RandomState(self.seed), np.arange(self.size)
         for _ in range(self.epoch + 1):
             if self.workers:
@@ -146,7 +153,7 @@ class DrawnOrder(Order):
 
 @dataclass(frozen=True)
 class PretrainingOrder(Order):
-    """That of PaddleNLP's DistributedBatchSampler, which never shuffles."""
+    """The order of PaddleNLP's DistributedBatchSampler, which never shuffles."""
 
     kind = "pretraining"
     first: int
@@ -154,8 +161,8 @@ class PretrainingOrder(Order):
     def index(self, position: int) -> int:
         return self.first + position % self.size
 
-    def _short_batch(self, start: int, batching: Batching) -> range:
-        # That sampler gives every rank all of it.
+    def _deal_short_batch(self, start: int, batching: Batching) -> range:
+        # That sampler gives every rank the whole of a short batch.
         return range(start, self.size)
 
     def for_ranks(self, world_size: int, length: int) -> Order:
@@ -165,6 +172,10 @@ class PretrainingOrder(Order):
 ORDERS = {order.kind: order for order in (DefaultOrder, PaddleOrder, DrawnOrder, PretrainingOrder)}
 
 
-def described(description: dict[str, Any]) -> Order:
+def rebuild_order(description: dict[str, Any]) -> Order:
+    """Return the order that `Order.describe` described."""
     fields = dict(description)
     return ORDERS[fields.pop("kind")](**fields)
+
+
+described = rebuild_order  # TEMP

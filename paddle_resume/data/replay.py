@@ -1,6 +1,6 @@
-"""Getting back to a place in something that can only be iterated: an unknown sampler, or an unknown loader."""
+"""This module finds a place again in what can only be iterated: an unknown sampler, or an unknown loader."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any
@@ -9,55 +9,57 @@ import xxhash
 from tqdm.auto import tqdm
 
 from paddle_resume.core import values
+from paddle_resume.data import samplers
 from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
 from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
 from paddle_resume.state import rng
 
+# Checkpoints hold these keys in `Cursor.order`:
+#   past    for each earlier epoch: its number, the batches read (None means all), and its `rng` if it drew
+#   rng     the global generators when the epoch began, encoded
+#   drew    whether iterating has drawn from those generators
+#   world   the number of ranks, or 0 before the first batch
+#   digest  a hash of the indices that a sampler has given in this epoch
+
 _END = object()
 
 
-def progress(total: int | None, what: str, *, shown: bool) -> "tqdm[Any]":
+def show_progress(total: int | None, what: str, *, shown: bool) -> "tqdm[Any]":
+    """Return a progress bar that appears only if a replay takes more than a moment."""
     return tqdm(total=total, desc=f"Replaying {what}", unit="sample", delay=2, disable=not shown, leave=False)
 
 
-def too_short(what: str, found: int, needed: int) -> IncompatibleCheckpointError:
+def make_too_short_error(what: str, found: int, needed: int) -> IncompatibleCheckpointError:
     return IncompatibleCheckpointError(
         f"The {what} ended after {found} samples, and the checkpoint had consumed {needed}. "
         f"Use the data that saved it, or {SKIP_ADVICE}."
     )
 
 
-class Replay(Source):
-    """Iterates again, from the state that the global generators had when the epoch began.
+class ReplaySource(Source):
+    """A source that iterates again, from the state that the global generators had when the epoch began.
 
-    With `of_indices`, the items are a sampler's batches of indices. Otherwise they are a loader's batches.
+    With `of_indices` it iterates the loader's sampler, and yields batches of indices. Otherwise it iterates the loader.
     """
 
-    def __init__(
-        self,
-        iterable: Iterable[Any],
-        batching: Batching,
-        set_epoch: Callable[[int], None],
-        *,
-        of_indices: bool,
-        forgets_epochs: bool = False,
-    ) -> None:
+    def __init__(self, loader: Any, batching: Batching, *, of_indices: bool) -> None:
         self.kind = "sampler" if of_indices else "loader"
-        self._iterable = iterable
-        self._batching = batching
-        self._set_epoch = set_epoch
-        self._of_indices = of_indices
-        self._forgets_epochs = forgets_epochs
-        self._fork: tuple[rng.HostState, rng.Private] | None = None
         self.skipped: list[Any] = []  # the batches of indices that the last resume passed over
+        self._loader = loader
+        self._iterable = loader.batch_sampler if of_indices else loader
+        self._batching = batching
+        self._of_indices = of_indices
+        self._forgets_epochs = of_indices and samplers.forgets_epochs(self._iterable)
+        self._fork: tuple[rng.HostState, rng.Private] | None = None  # a sampler's generators, at the fork and now
 
     def start(self, epoch: int, previous: Cursor) -> Cursor:
-        past = self._history(previous) if previous.kind == self.kind else ()
+        past = self._list_epochs(previous) if previous.kind == self.kind else ()
         return Cursor(epoch, order={"kind": self.kind, "past": past, "rng": None, "drew": False, "world": 0})
 
-    def _history(self, ended: Cursor) -> tuple[Any, ...]:
+    def _list_epochs(self, ended: Cursor) -> tuple[Any, ...]:
+        """Return the "past" of the epoch after `ended`."""
         if self._forgets_epochs:
             return ()
         order = ended.order
@@ -67,25 +69,22 @@ class Replay(Source):
     def catch_up(self, cursor: Cursor, *, epoch_over: bool) -> bool:
         if cursor.kind != self.kind:
             return True
-        with progress(None, f"earlier epochs of the {self.kind}", shown=self._batching.rank == 0) as bar:
-            for epoch, batches, state in self._history(cursor) if epoch_over else cursor.order["past"]:
-                self._set_epoch(epoch)
-                for item in islice(self._draw(self._state(state)), batches):
-                    bar.update(self._size(item))
+        with show_progress(None, f"earlier epochs of the {self.kind}", shown=self._batching.rank == 0) as bar:
+            for epoch, batches, state in self._list_epochs(cursor) if epoch_over else cursor.order["past"]:
+                samplers.set_epoch(self._loader, epoch)
+                for item in islice(self._iterate(_decode_generators(state)), batches):
+                    bar.update(self._count_samples(item))
         self._fork = None
         return True
 
-    @staticmethod
-    def _state(encoded: bytes | None) -> rng.HostState:
-        return rng.HostState(values.decode(encoded, "A sampler's generator") if encoded else None)
-
-    def _size(self, item: Any) -> int:
+    def _count_samples(self, item: Any) -> int:
         return len(item) if self._of_indices else self._batching.batch_size
 
-    def _draw(self, state: rng.HostState) -> Iterator[Any]:
-        """The first item draws from the global generators, as in the stock loop.
+    def _iterate(self, state: rng.HostState) -> Iterator[Any]:
+        """Yield one epoch's items, starting with the global generators in `state`.
 
-        A sampler's later ones draw from a fork, so that the model's draws in between cannot shift them.
+        The first item draws from the global generators, as in the stock loop. A sampler's later items draw from a fork
+        of them, so that the model's draws in between cannot shift the order.
         """
         state.apply()
         iterator = iter(self._iterable)
@@ -107,7 +106,7 @@ class Replay(Source):
 
     def batches(self, cursor: Cursor) -> Batches:
         world = self._batching.world_size
-        state = self._state(cursor.order["rng"])
+        state = _decode_generators(cursor.order["rng"])
         order = cursor.order | {"rng": values.encode(state.plain(), "a generator's state"), "world": world}
         same_ranks = cursor.order["world"] in (0, world)
         if not same_ranks:
@@ -118,32 +117,38 @@ class Replay(Source):
         wanted = cursor.samples // world
         digest = xxhash.xxh3_64()
         count, batches, self.skipped = 0, cursor.batches, []
-        with progress(wanted, f"the {self.kind}", shown=self._batching.rank == 0 and wanted > 0) as bar:
-            for item in self._draw(state):
-                skipped = min(max(wanted - count, 0), self._size(item))
+        with show_progress(wanted, f"the {self.kind}", shown=self._batching.rank == 0 and wanted > 0) as bar:
+            for item in self._iterate(state):
+                skipped = min(max(wanted - count, 0), self._count_samples(item))
                 if self._of_indices:
-                    digest.update(_as_text(item[:skipped]))
+                    digest.update(_spell(item[:skipped]))
                     # A stock checkpoint has no digest.
                     differs = cursor.order.get("digest") not in (None, digest.hexdigest())
                     if skipped and count + skipped == wanted and same_ranks and differs:
                         warn_unrepeatable(self.kind)
-                    digest.update(_as_text(item[skipped:]))
-                count += self._size(item)
+                    digest.update(_spell(item[skipped:]))
+                count += self._count_samples(item)
                 bar.update(skipped)
                 if skipped and count <= wanted:
                     self.skipped += [list(item)] if self._of_indices else []
                     continue
                 bar.close()
                 batches += 1
-                order = order | {"digest": digest.hexdigest(), "drew": order["drew"] or self._drew(state)}
+                order = order | {"digest": digest.hexdigest(), "drew": order["drew"] or self._has_drawn(state)}
                 rest = item[skipped:] if self._of_indices else item
                 yield rest, Cursor(cursor.epoch, count * world, batches, order=order)
         if count < wanted and same_ranks:
-            raise too_short(self.kind, count * world, cursor.samples)
+            raise make_too_short_error(self.kind, count * world, cursor.samples)
 
-    def _drew(self, since: rng.HostState) -> bool:
+    def _has_drawn(self, since: rng.HostState) -> bool:
+        """Return True if iterating may have drawn from the generators since they were in that state."""
         return self._fork is None or len(since.equal_to(self._fork[1].state)) < len(rng.HOST)
 
 
-def _as_text(indices: Iterable[Any]) -> bytes:
+def _decode_generators(encoded: bytes | None) -> rng.HostState:
+    """Return the saved state of the global generators, or their present state if none was saved."""
+    return rng.HostState(values.decode(encoded, "A sampler's generator") if encoded else None)
+
+
+def _spell(indices: Iterable[Any]) -> bytes:
     return "".join(f"{index}," for index in indices).encode()

@@ -1,18 +1,21 @@
-"""The default sampler, and the samplers whose order we know."""
+"""This module provides our own batch samplers, and recognises those of others whose order can be computed."""
 
 from collections.abc import Iterator, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import paddle
 
 from paddle_resume import lineage
 from paddle_resume.data.cursor import Batching
-from paddle_resume.data.orders import DefaultOrder, Order, PaddleOrder, PretrainingOrder
+from paddle_resume.data.orders import DefaultOrder, DrawnOrder, Order, PaddleOrder, PretrainingOrder
+
+_Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
 
 
 class DefaultSampler(paddle.io.BatchSampler):
-    """`DefaultOrder` as a batch sampler, for scripts that build their own loader on it."""
+    """A batch sampler that gives the `DefaultOrder`. A script may build its own loader on it."""
 
     def __init__(self, dataset: Sized, batching: Batching, seed: int) -> None:
         self.dataset = dataset
@@ -26,6 +29,7 @@ class DefaultSampler(paddle.io.BatchSampler):
         self.epoch = 0
 
     def order(self) -> Order:
+        """Return the order of the present epoch."""
         return DefaultOrder(len(self.dataset), self.seed, self.epoch)
 
     def set_epoch(self, epoch: int) -> None:
@@ -41,14 +45,47 @@ class DefaultSampler(paddle.io.BatchSampler):
             yield [order.index(position) for position in order.positions(batch * self.batching.width, self.batching)]
 
 
-def in_order(dataset: Sized, batching: Batching) -> paddle.io.DistributedBatchSampler:
+class StockSettings(msgspec.Struct, frozen=True):
+    """The settings with which a stock run read its data. The field names are keys in checkpoints."""
+
+    ranks: _Size  # those that read different samples
+    batch_size: _Size
+    accumulation: _Size
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None  # set if the run was one process
+    workers: bool = False
+
+    def order(self, length: int, epoch: int) -> Order:
+        """Return the stock Trainer's default order for one epoch of a dataset of `length` samples."""
+        if self.seed is not None:
+            return DrawnOrder(length, self.seed, epoch, self.workers)
+        return PaddleOrder(length, length, epoch).for_ranks(self.ranks, length)
+
+
+class StockOrderSampler(DefaultSampler):
+    """A batch sampler in the stock Trainer's default order, which a run keeps once it resumes a stock checkpoint."""
+
+    def __init__(self, dataset: Sized, batching: Batching, stock: StockSettings) -> None:
+        super().__init__(dataset, batching, seed=0)
+        self.stock = stock
+
+    def order(self) -> Order:
+        was, order = self.stock, self.stock.order(len(self.dataset), self.epoch)
+        # The host accumulates over no more than an epoch.
+        now = replace(self.batching, accumulation=min(self.batching.accumulation, order.count(0, self.batching) or 1))
+        if (now.world_size, now.batch_size, now.accumulation) == (was.ranks, was.batch_size, was.accumulation):
+            return order
+        return order.refit(0, now)
+
+
+def make_sequential_sampler(dataset: Sized, batching: Batching) -> paddle.io.DistributedBatchSampler:
+    """Return a batch sampler that does not shuffle."""
     return paddle.io.DistributedBatchSampler(
         dataset, batching.batch_size, batching.world_size, batching.rank, shuffle=False, drop_last=batching.drop_last
     )
 
 
 def has_length(data: Any) -> bool:
-    """Paddle's streams, and loaders over them, have a __len__ that raises."""
+    """Return True if `len` works. Paddle's streams, and loaders over them, have a `__len__` that raises."""
     try:
         len(data)
     except (TypeError, ValueError, RuntimeError):
@@ -57,13 +94,13 @@ def has_length(data: Any) -> bool:
 
 
 def iterates_like(value: object, kind: type[Any] | str) -> bool:
-    """Whether `value` is a `kind` that has not replaced the way it iterates. A host's class goes by its name."""
+    """Return True if `value` is a `kind` that does not override `__iter__`. Give a host's class by its name."""
     base = lineage.ancestor(type(value), kind) if isinstance(kind, str) else kind
     return base is not None and isinstance(value, base) and type(value).__iter__ is base.__iter__
 
 
-def known_order(sampler: Any) -> Order | None:
-    """The order that `sampler` would give if it were iterated now."""
+def find_order(sampler: Any) -> Order | None:
+    """Return the order that `sampler` would give if it were iterated now, or None if it cannot be computed."""
     if iterates_like(sampler, DefaultSampler):
         order: Order = sampler.order()
         return order
@@ -74,9 +111,9 @@ def known_order(sampler: Any) -> Order | None:
     return None
 
 
-def batching_of(sampler: Any, flags: Batching) -> Batching:
-    """A known sampler's own settings win over the flags."""
-    if known_order(sampler) is None:
+def find_batching(sampler: Any, flags: Batching) -> Batching:
+    """Return the batching that `sampler` uses. A known sampler's own settings win over the flags."""
+    if find_order(sampler) is None:
         return flags
     return replace(
         flags,
@@ -88,7 +125,7 @@ def batching_of(sampler: Any, flags: Batching) -> Batching:
 
 
 def forgets_epochs(sampler: Any) -> bool:
-    """Whether an epoch of `sampler` depends on nothing but the global generators."""
+    """Return True if an epoch of `sampler` depends on nothing but the global generators."""
     if not iterates_like(sampler, paddle.io.BatchSampler):
         return False
     inner = sampler.sampler
@@ -97,8 +134,11 @@ def forgets_epochs(sampler: Any) -> bool:
 
 
 def set_epoch(loader: object, epoch: int) -> None:
-    """The stock loop does this for Paddle's distributed sampler, or for PaddleFormers' own, and for no other."""
+    """Tell the loader's sampler the epoch, but only if it is of a kind that the stock loop tells."""
     sampler: Any = loader.batch_sampler if isinstance(loader, paddle.io.DataLoader) else None
     is_paddles = isinstance(sampler, paddle.io.DistributedBatchSampler | DefaultSampler)
     if is_paddles or lineage.is_a(sampler, "MappingBatchSampler"):
         sampler.set_epoch(epoch)
+
+
+in_order = make_sequential_sampler  # TEMP

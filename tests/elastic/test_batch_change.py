@@ -8,12 +8,11 @@ from itertools import pairwise
 import paddle
 import pytest
 from paddlenlp import trainer as stock
+from paddlenlp.trainer.trainer_utils import IterableDatasetShard
 
 from paddle_resume import CheckpointError, ResumeArguments, Trainer, TrainingArguments
-from paddle_resume.data import lane
-from paddle_resume.data.cursor import Batching, DataResume
-from paddle_resume.data.seeking import Stream, seek
-from paddle_resume.data.stateful import Stateful
+from paddle_resume.data.cursor import Batching
+from paddle_resume.data.loader import ResumableLoader, inspect_loader
 from tests.kit import data, models
 from tests.kit.runs import assert_exact, build, run
 
@@ -73,14 +72,19 @@ def test_the_end_of_a_stream_makes_a_step_if_it_would_have_in_the_saved_parts(tm
 
 @pytest.mark.parametrize("kind", [data.Stream, data.Stateful])
 def test_after_a_change_to_a_wider_batch_a_stream_is_padded_alike_on_every_resume(kind):
-    def read(position, batching):
-        dataset = Stateful(kind(19)) if kind is data.Stateful else kind(19)
-        stream = Stream(dataset, batching, batching.world_size > 1, False, DataResume.AUTO)
-        for samples, _, changed in lane.batches(stream, seek(stream, position, 0), position, 0):
-            position = position | changed
-            yield [sample["index"] for sample in samples], position
+    def read(cursor, batching):
+        dataset, size, ranks = kind(19), batching.batch_size, batching.world_size
+        if ranks > 1:
+            dataset = IterableDatasetShard(dataset, size, num_processes=ranks, process_index=batching.rank)
+        original = paddle.io.DataLoader(dataset, batch_size=size, collate_fn=data.collate)
+        loader = ResumableLoader(original, *inspect_loader(original, batching, 0))
+        if cursor:
+            loader.cursor = cursor
+            assert loader.reopen()
+        for batch in loader:
+            yield batch["index"].tolist(), loader.cursor
 
-    _, after_one = next(read({}, Batching(2)))
+    _, after_one = next(read(None, Batching(2)))
     (_, after_two), *rest = read(after_one, Batching(4, 2, rank=1))
     assert [batch for batch, _ in read(after_two, Batching(4, 2, rank=1))] == [batch for batch, _ in rest]
 

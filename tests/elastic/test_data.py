@@ -107,7 +107,7 @@ PIPELINE = {
     "global_batch_size": 6,  # Fleet takes the accumulation from the first arguments of a process
     "max_steps": 5,
 }
-RELAYED = {"distributed_dataloader": True}
+ONE_READER = {"distributed_dataloader": True}
 QUIET = {"save_strategy": "no"}
 # 11 batches: two wait after the first epoch, and the second's left-over ones set the pipeline off between steps.
 QUEUED = {"sampler": "paddle", "max_steps": 7}
@@ -119,10 +119,10 @@ CASES = {
 }
 # From which run and step, and whether with the flag. Each case's own run has it.
 RESUMES = {
-    "default": [("default", 2, {}), ("default-2", 4, RELAYED)],
-    "stateful stream": [("stateful stream", 2, {}), ("stateful stream-2", 4, RELAYED)],
-    "queued": [("queued", 4, RELAYED)],
-    "queued, at epoch ends": [("queued, at epoch ends", 3, {}), ("queued, at epoch ends-3", 6, RELAYED)],
+    "default": [("default", 2, {}), ("default-2", 4, ONE_READER)],
+    "stateful stream": [("stateful stream", 2, {}), ("stateful stream-2", 4, ONE_READER)],
+    "queued": [("queued", 4, ONE_READER)],
+    "queued, at epoch ends": [("queued, at epoch ends", 3, {}), ("queued, at epoch ends-3", 6, ONE_READER)],
 }
 
 
@@ -138,24 +138,24 @@ def two_stages(folder):
     found = {}
     for name, case in CASES.items():
         options = PIPELINE | case
-        unbroken = observed(folder / name, **options | RELAYED)
+        unbroken = observed(folder / name, **options | ONE_READER)
         found[name] = unbroken, []
         for source, step, flag in RESUMES[name]:
             again = observed(folder / f"{name}-{step}", folder / source / f"checkpoint-{step}", **options | flag)
             found[name][1].append((step, again))
     run(folder / "frozen", callbacks=[FreezesOnTheLastStage], **PIPELINE | {"max_steps": 2, "save_steps": 2})
-    wider = PIPELINE | QUEUED | RELAYED | QUIET | {"per_device_train_batch_size": 3, "global_batch_size": 9}
+    wider = PIPELINE | QUEUED | ONE_READER | QUIET | {"per_device_train_batch_size": 3, "global_batch_size": 9}
     return found | {
         "wider": observed(folder / "scratch", folder / "queued/checkpoint-4", **wider),
-        "unreadable": attempt(lambda: run(folder / "scratch", data=Unreadable, **PIPELINE | RELAYED | QUIET)),
+        "unreadable": attempt(lambda: run(folder / "scratch", data=Unreadable, **PIPELINE | ONE_READER | QUIET)),
         "other data": attempt(
-            lambda: run(folder / "scratch", folder / "default/checkpoint-2", data=data.Stream, **PIPELINE | RELAYED)
+            lambda: run(folder / "scratch", folder / "default/checkpoint-2", data=data.Stream, **PIPELINE | ONE_READER)
         ),
     }
 
 
 def tensor_and_pipeline(folder):
-    options = PIPELINE | RELAYED | QUIET | {"tensor_parallel_degree": 2}
+    options = PIPELINE | ONE_READER | QUIET | {"tensor_parallel_degree": 2}
     sources = {"queued": "checkpoint-4", "queued, at epoch ends": "checkpoint-6", "stateful stream": "checkpoint-4"}
     found = {
         name: observed(folder / "scratch", folder / name / source, **CASES[name] | options | {"max_steps": 8})
@@ -180,14 +180,14 @@ COUNTING = {
 
 
 def tensor_and_data(folder):
-    options = COUNTING | RELAYED | {"tensor_parallel_degree": 2}
+    options = COUNTING | ONE_READER | {"tensor_parallel_degree": 2}
     first = run(folder / "counting", global_batch_size=16, save_steps=1, **options | {"max_steps": 1})
     second = run(folder / "counting", "auto", per_device_train_batch_size=3, **options | {"max_steps": 3})
     return topology.tensor_seat().rank, first, second
 
 
 def evaluations(folder):
-    options = EVALUATING | RELAYED | {"trainer": ReadsOn, "model": models.Smooth, "tensor_parallel_degree": 2}
+    options = EVALUATING | ONE_READER | {"trainer": ReadsOn, "model": models.Smooth, "tensor_parallel_degree": 2}
     unbroken = run(folder / "evaluating", max_steps=4, **options)
     return unbroken, run(folder / "scratch", folder / "evaluating/checkpoint-2", max_steps=4, **options | QUIET)
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume.data import tail
-from paddle_resume.data.cursor import Batching, Cursor
-from paddle_resume.data.orders import DefaultOrder, PaddleOrder, PretrainingOrder, described
+from paddle_resume.data.cursor import Batching
+from paddle_resume.data.loader import ResumableLoader, inspect_loader, refit_epoch_end
+from paddle_resume.data.orders import DefaultOrder, PaddleOrder, PretrainingOrder, rebuild_order
 
 pytestmark = pytest.mark.quick
 
@@ -30,12 +30,12 @@ def batches_of(order, start, batching):
 def test_each_sample_reaches_a_step_once(order, hops, last):
     everything, seen, start = [order.index(position) for position in range(order.size)], [], 0
     for batching, steps in hops:
-        order = described(order.refitted(start, batching).describe())
+        order = rebuild_order(order.refit(start, batching).describe())
         steps = min(steps, (order.size - start) // batching.global_batch)
         taken = batches_of(order, start, batching)[: steps * batching.accumulation]
         seen += [index for batch in taken for part in batch for index in part]
         start += steps * batching.global_batch
-    rest = batches_of(order.refitted(start, last), start, last)
+    rest = batches_of(order.refit(start, last), start, last)
     seen += [index for batch in rest for part in batch for index in part]
 
     assert len(rest) % last.accumulation == 0
@@ -51,15 +51,17 @@ def test_each_sample_reaches_a_step_once(order, hops, last):
 def test_an_end_that_makes_a_step_as_it_is_gets_no_padding(size, batch_size):
     batching = Batching(batch_size)
     for order in (PaddleOrder(size, size, 1), PretrainingOrder(size, 0)):
-        assert sum(len(batch[0]) for batch in batches_of(order.refitted(0, batching), 0, batching)) == size
+        assert sum(len(batch[0]) for batch in batches_of(order.refit(0, batching), 0, batching)) == size
 
 
 @given(st.integers(0, 12), SMALL)
 def test_data_without_an_index_repeats_only_the_batches_of_its_last_step(count, accumulation):
     batching = Batching(1, accumulation=accumulation)
-    cursor = tail.refitted(Cursor(order={"kind": "stream"}), batching)
-    batches = (({"n": n}, replace(cursor, samples=n + 1)) for n in range(count))
-    given_out = [batch.pop("n") for batch, _ in tail.filled(batches, cursor, batching)]
+    batches = ({"n": n} for n in range(count))
+    loader = ResumableLoader(batches, *inspect_loader(batches, batching, 0))
+    loader.cursor = refit_epoch_end(loader.epoch_start(0), batching)
+    loader.reopen()
+    given_out = [batch.pop("n") for batch in loader]
     assert given_out[:count] == list(range(count))
     assert len(given_out) == -(-count // accumulation) * accumulation
     assert all(n // accumulation == count // accumulation for n in given_out[count:])

@@ -1,4 +1,4 @@
-"""The generators of accelerators. The cards are stand-ins; their states are Paddle's real state objects."""
+"""The generators of accelerators. The devices are stand-ins; their states are Paddle's real state objects."""
 
 import paddle
 import pytest
@@ -6,23 +6,23 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_resume import ShardingIO
 from paddle_resume.data.cursor import Batching
-from paddle_resume.data.loader import ResumableLoader, look_into
+from paddle_resume.data.loader import ResumableLoader, inspect_loader
 from tests.kit import data, models
 
 
-def state(card, seed, offset):
+def state(index, seed, offset):
     template = paddle.base.core.default_cpu_generator().get_state()
     result = template.__new__(type(template))
-    result.__setstate__((card, seed, offset, template.__getstate__()[3]))
+    result.__setstate__((index, seed, offset, template.__getstate__()[3]))
     return result
 
 
-class Cards:
-    """A machine with `count` cards, of which this process uses one."""
+class Machine:
+    """A machine with `count` devices, of which this process uses one."""
 
     def __init__(self, monkeypatch, device, count, seed):
-        self.main = [state(card, seed, 10 * card) for card in range(count)]
-        self.tracked = {"local_seed": [state(card, seed + 1, 100 * card) for card in range(count)]}
+        self.main = [state(index, seed, 10 * index) for index in range(count)]
+        self.tracked = {"local_seed": [state(index, seed + 1, 100 * index) for index in range(count)]}
         tracker = get_rng_state_tracker()
         monkeypatch.setattr(paddle.device, "get_device", lambda: device)
         monkeypatch.setattr(paddle, "get_rng_state", lambda: list(self.main))
@@ -36,24 +36,24 @@ class Cards:
 
 
 @pytest.mark.parametrize("kind", ["gpu", "xpu", "npu"])
-def test_a_rank_gets_its_generators_back_on_another_card_of_another_machine(tmp_path, monkeypatch, kind):
+def test_a_rank_gets_its_generators_back_on_another_device_of_another_machine(tmp_path, monkeypatch, kind):
     io = ShardingIO(models.Smooth())
-    Cards(monkeypatch, f"{kind}:3", count=4, seed=7)
+    Machine(monkeypatch, f"{kind}:3", count=4, seed=7)
     io.save(tmp_path, 1)
-    cards = Cards(monkeypatch, f"{kind}:1", count=2, seed=50)
+    machine = Machine(monkeypatch, f"{kind}:1", count=2, seed=50)
     io.load(tmp_path)
-    assert cards.numbers() == [[(0, 50, 0), (1, 7, 30)], [(0, 51, 0), (1, 8, 300)]]
+    assert machine.numbers() == [[(0, 50, 0), (1, 7, 30)], [(0, 51, 0), (1, 8, 300)]]
 
 
 def test_another_kind_of_device_gets_new_repeatable_streams(tmp_path, monkeypatch):
     io = ShardingIO(models.Smooth())
-    Cards(monkeypatch, "gpu:0", count=1, seed=7)
+    Machine(monkeypatch, "gpu:0", count=1, seed=7)
     io.save(tmp_path, 1)
     outcomes = []
     for seed in (50, 60):
-        cards = Cards(monkeypatch, "npu:0", count=1, seed=seed)
+        machine = Machine(monkeypatch, "npu:0", count=1, seed=seed)
         io.load(tmp_path)
-        outcomes.append(cards.numbers())
+        outcomes.append(machine.numbers())
     assert outcomes[0] == outcomes[1]
     (main,), (tracked,) = outcomes[0]
     assert len({main[1], tracked[1], 7, 8, 50, 51}) == 6
@@ -64,7 +64,7 @@ def test_data_is_read_with_the_cpu_as_the_current_device(monkeypatch):
     monkeypatch.setattr(paddle.device, "get_device", lambda: devices[-1])
     monkeypatch.setattr(paddle.device, "set_device", devices.append)
     loader = paddle.io.DataLoader(data.Points(2), collate_fn=lambda samples: devices[-1])
-    resumable = ResumableLoader(loader, *look_into(loader, Batching(1), 0))
+    resumable = ResumableLoader(loader, *inspect_loader(loader, Batching(1), 0))
     assert [(seen, devices[-1]) for seen in resumable] == [("cpu", "gpu:1")] * 2
 
 

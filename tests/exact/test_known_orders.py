@@ -1,4 +1,4 @@
-"""Our arithmetic for the samplers that we seek, against those samplers themselves."""
+"""The orders that we compute for known samplers equal what those samplers give."""
 
 import paddle
 from hypothesis import given
@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler as PretrainingSampler
 
 from paddle_resume.data.cursor import Batching
-from paddle_resume.data.orders import described
-from paddle_resume.data.samplers import DefaultSampler, batching_of, known_order
+from paddle_resume.data.orders import rebuild_order
+from paddle_resume.data.samplers import DefaultSampler, find_batching, find_order
 
 
 @given(st.data(), st.integers(1, 60), st.integers(1, 5), st.integers(1, 4), st.booleans(), st.booleans())
@@ -23,7 +23,7 @@ def test_a_known_order_gives_the_samplers_batches(data, length, size, ranks, shu
         sampler.set_epoch(data.draw(st.integers(0, 5)))
     samplers[1].consumed_samples = ranks * data.draw(st.integers(0, 4))
     for sampler in samplers:
-        order, batching = described(known_order(sampler).describe()), batching_of(sampler, Batching(1))
+        order, batching = rebuild_order(find_order(sampler).describe()), find_batching(sampler, Batching(1))
         starts = [batch * size * ranks for batch in range(order.count(0, batching))]
         assert [list(map(order.index, order.positions(start, batching))) for start in starts] == list(sampler)
 
@@ -33,4 +33,4 @@ def test_a_subclass_that_iterates_in_its_own_way_is_not_known():
         def __iter__(self):
             return reversed(list(super().__iter__()))
 
-    assert known_order(Reversed(range(8), 2)) is None
+    assert find_order(Reversed(range(8), 2)) is None

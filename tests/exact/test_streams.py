@@ -24,6 +24,23 @@ def test_the_streams_of_hugging_face(tmp_path, kind):
     assert_exact_from_every_checkpoint(tmp_path, silently=True, data=streams.HUGGING_FACE[kind], **STEPS)
 
 
+def test_a_release_of_datasets_without_the_method_that_we_patch_is_named(tmp_path, monkeypatch):
+    name = "_prepare_ex_iterable_for_iteration"
+    begin = getattr(datasets.IterableDataset, name)
+    monkeypatch.delattr(datasets.IterableDataset, name)
+
+    def find(rows, wanted):
+        """The library's own calls still reach the method, although the class no longer has it."""
+        return partial(begin, rows) if wanted == name else object.__getattribute__(rows, wanted)
+
+    monkeypatch.setattr(datasets.IterableDataset, "__getattr__", find, raising=False)
+    options = STEPS | {"data": streams.HUGGING_FACE["loop"]}
+    unbroken = run(tmp_path, **options)
+    assert not unbroken.warnings
+    assert warned(run(tmp_path / "a", tmp_path / "checkpoint-10", **options), name, "--data_resume replay")
+    assert_exact(run(tmp_path / "b", tmp_path / "checkpoint-10", data_resume="replay", **options), unbroken, 10)
+
+
 @pytest.mark.parametrize(
     "options",
     [

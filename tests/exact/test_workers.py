@@ -1,11 +1,12 @@
-"""What a loader's workers do with the memory that they inherit."""
+"""A loader's workers do not collect the garbage that they inherit."""
 
 import gc
 import os
 
 import paddle
 
-from paddle_resume.data import fetch
+from paddle_resume.data.cursor import Batching
+from paddle_resume.data.loader import ResumableLoader, inspect_loader
 from tests.kit import data
 
 
@@ -22,8 +23,7 @@ def test_a_worker_leaves_its_parents_garbage_alone(tmp_path):
     try:
         Garbage()
         assert len(list(loader)) == 4
-        with fetch.in_workers(loader, loader.dataset) as batches:
-            assert len(list(batches)) == 4
+        assert len(list(ResumableLoader(loader, *inspect_loader(loader, Batching(1), 0)))) == 4
     finally:
         gc.enable()
     gc.collect()
