@@ -1,17 +1,17 @@
-"""Opt-in patches that let Fleet's real classes train on the CPU, for demos and tests."""
+"""This package lets Fleet's real classes train on the CPU, for demos and tests. Only `enable` patches anything."""
 
 import functools
 
 import paddle
 
-from paddle_resume.cpu_fleet import devices, gloo, kernels, mail
+from paddle_resume.cpu_fleet import devices, gloo, kernels, point_to_point
 from paddle_resume.cpu_fleet.gloo import free_port
 
 __all__ = ["enable", "free_port"]
 
 
 def enable() -> bool:
-    """Apply the patches, unless Paddle runs on an accelerator. Returns whether they are in force.
+    """Apply the patches, unless Paddle runs on an accelerator. Return whether they are in force.
 
     Call it before `TrainingArguments` are made or `fleet.init` runs. All ranks must be on one machine.
     """
@@ -24,6 +24,6 @@ def enable() -> bool:
 @functools.cache
 def _patch() -> None:
     gloo.patch()
-    mail.patch()
+    point_to_point.patch()
     kernels.patch()
     devices.patch()

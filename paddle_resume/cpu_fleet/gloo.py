@@ -1,4 +1,4 @@
-"""The collectives that Fleet asks for and gloo lacks, built from those that it has."""
+"""This module builds the collectives that gloo lacks from those that it has, and connects gloo's groups."""
 
 import contextlib
 import functools
@@ -12,13 +12,14 @@ import paddle
 from paddle.base import core
 from paddle.distributed import collective
 
-from paddle_resume.cpu_fleet import mail
+from paddle_resume.cpu_fleet import point_to_point
 
 _STORE_TIMEOUT_SECONDS = 120
 _BLOCKING = ("all_gather", "all_reduce", "all_to_all_single", "broadcast", "recv", "reduce", "send")
 
 
 def patch() -> None:
+    """Add the missing collectives to gloo's process groups, and change how Paddle creates a group."""
     collective._new_process_group_impl = _with_own_store(collective._new_process_group_impl)
     core.ProcessGroupGloo.reduce_scatter_tensor = _reduce_scatter
     core.ProcessGroupGloo.all_to_all_single = _all_to_all
@@ -27,7 +28,7 @@ def patch() -> None:
 
 
 def _blocking(group: Any, name: str, *args: Any) -> Any:
-    """The CPU has no streams, so a collective on the compute stream is one that blocks."""
+    """Run a collective and wait for it. The CPU has no streams, so this stands in for the compute stream."""
     return getattr(group, name)(*args, True)
 
 
@@ -57,7 +58,7 @@ def _all_to_all(
 
 
 def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
-    """Gloo's sub-groups hang while connecting if they share the world's store."""
+    """Wrap `create` to give each sub-group its own store. Sub-groups that share the world's hang while connecting."""
     stores = []  # a group does not keep its store alive
 
     def create_group(backend: str, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +66,7 @@ def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         if rank == 0:
-            _rehearse_a_goodbye()
+            _disconnect_once()
         if backend == "gloo" and (group := kwargs.get("group_id")):
             key = f"paddle_resume/port/{group}"
             port = free_port() if rank == 0 else int(store.get(key))
@@ -75,18 +76,21 @@ def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
                 store.set(key, str(port))
             store = own
             stores.append(store)
-        _send_at_once()
+        _disable_nagle()
         created = create(backend, store, rank, size, *args, **kwargs)
         if backend == "gloo":
-            mail.register(created, store)
+            point_to_point.register(created, store)
         return created
 
     return create_group
 
 
 @functools.cache
-def _rehearse_a_goodbye() -> None:
-    """A store's log takes a lock the first time that a client leaves, and aborts if exit() has destroyed the lock."""
+def _disconnect_once() -> None:
+    """Connect to a throwaway store and disconnect, so that the first disconnection does not come during exit().
+
+    A store's log takes a lock the first time that a client leaves, and aborts if exit() has destroyed that lock.
+    """
     port = free_port()
     server = core.TCPStore("127.0.0.1", port, True, 0, timeout=_STORE_TIMEOUT_SECONDS)
     with socket.create_connection(("127.0.0.1", port), _STORE_TIMEOUT_SECONDS) as client:
@@ -95,8 +99,8 @@ def _rehearse_a_goodbye() -> None:
     del server
 
 
-def _send_at_once() -> None:
-    """The store sends a message in parts, each of which Nagle's algorithm would hold back for 40 ms."""
+def _disable_nagle() -> None:
+    """Set TCP_NODELAY on all open sockets. The store sends a message in parts, each of which would wait 40 ms."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
@@ -105,5 +109,6 @@ def _send_at_once() -> None:
 
 
 def free_port() -> int:
+    """Return a TCP port on the loopback address that is free at this moment."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])

@@ -1,4 +1,4 @@
-"""Operators that have no kernel for the CPU, or none for half precision."""
+"""This module stands in for operators that have no CPU kernel, or none for half precision."""
 
 import inspect
 from collections.abc import Callable
@@ -12,15 +12,18 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 
 
 def patch() -> None:
+    """Replace those operators in Paddle's tables."""
     operators = vars(_C_ops)
     operators["adamw_"] = _through_master_weight(operators["adamw_"])
     operators["squared_l2_norm"] = _in_float32(operators["squared_l2_norm"])
     # Paddle 2 calls the legacy one.
     operators["c_identity"] = vars(_legacy_C_ops)["c_identity"] = lambda tensor, *options: tensor.clone()
-    mp_ops._c_concat = collective._c_concat = _joined_columns
+    mp_ops._c_concat = collective._c_concat = _join_columns
 
 
 class _JoinedColumns(paddle.autograd.PyLayer):
+    """A layer that joins the ranks' tensors along the last axis, as the operator c_concat does."""
+
     @staticmethod
     def forward(context: Any, columns: paddle.Tensor, group: Any) -> paddle.Tensor:
         context.first, context.count = group.rank * columns.shape[-1], columns.shape[-1]
@@ -33,13 +36,13 @@ class _JoinedColumns(paddle.autograd.PyLayer):
         return gradient[..., context.first : context.first + context.count].contiguous()
 
 
-def _joined_columns(tensor: paddle.Tensor, group: Any = None) -> paddle.Tensor:
+def _join_columns(tensor: paddle.Tensor, group: Any = None) -> paddle.Tensor:
     return _JoinedColumns.apply(tensor, group or dist.get_group())
 
 
 def _through_master_weight(adamw: Callable[..., Any]) -> Callable[..., Any]:
-    """The CPU's AdamW has no half-precision kernel: update the master weight, and round it."""
-    # Among the arguments after the weight and its gradient. AMSGrad adds one before each.
+    """Wrap AdamW to update the master weight and round it, since the CPU has no half-precision kernel."""
+    # The positions count the arguments after the weight and its gradient. AMSGrad adds an argument before each.
     has_amsgrad = "amsgrad" in inspect.signature(paddle.optimizer.AdamW).parameters
     master_at, multi_precision_at = (6, -3) if has_amsgrad else (5, -2)
 
@@ -58,5 +61,5 @@ def _through_master_weight(adamw: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _in_float32(norm: Callable[[paddle.Tensor], paddle.Tensor]) -> Callable[[paddle.Tensor], paddle.Tensor]:
-    """Nor has the norm that gradient clipping takes."""
+    """Wrap the norm that gradient clipping takes, which has no half-precision kernel on the CPU either."""
     return lambda tensor: norm(tensor.astype("float32") if tensor.element_size() < 4 else tensor)
