@@ -16,8 +16,8 @@ BLOWS = {
 }
 
 
-def is_saving(life):
-    return any(life.disks.glob("*/.staging-*")) or any(life.disks.glob("*/checkpoint-*/UNCONFIRMED"))
+def is_saving(start):
+    return any(start.disks.glob("*/.staging-*")) or any(start.disks.glob("*/checkpoint-*/UNCONFIRMED"))
 
 
 def _wait_for(condition, seconds):
@@ -26,13 +26,13 @@ def _wait_for(condition, seconds):
         time.sleep(0.001)
 
 
-def strike(life, blow, victim, delay, aimed, pids):
+def strike(start, blow, victim, delay, aimed, pids):
     """From outside the ranks, so that it falls on any instruction. If `aimed`, the delay counts from a save's start."""
-    _wait_for((life.notes / "cue").exists, 100)
-    _wait_for(lambda: not aimed or is_saving(life), 2)
+    _wait_for((start.notes / "cue").exists, 100)
+    _wait_for(lambda: not aimed or is_saving(start), 2)
     time.sleep(delay)
     os.kill(-pids[0] if "all" in blow else pids[victim], BLOWS[blow])
-    (life.notes / "struck").touch()
+    (start.notes / "struck").touch()
 
 
 DAMAGES = {

@@ -15,7 +15,7 @@ from tests.kit import wholes
 from tests.kit.forks import job
 from tests.kit.layouts import LAYOUTS
 from tests.soak import harm, mirror
-from tests.soak.lives import LEASH, SAMPLES, STEPS_IN_EPOCH, Life, live
+from tests.soak.starts import LEASH, SAMPLES, STEPS_IN_EPOCH, Start, train
 
 TOLERANCE = 2e-6  # as for any move between layouts
 LONGEST_CUE = 5
@@ -59,17 +59,17 @@ class Trial:
         expected, samples = self._unbroken()
         ranks = None
         for _ in range(self.starts):
-            life = self._life(self.dice.randint(0, LONGEST_CUE))
-            self.outcome.events["changes of rank count"] += ranks not in (None, len(life.seats))
-            ranks = len(life.seats)
-            self._cut_short(life)
+            start = self._plan_start(self.dice.randint(0, LONGEST_CUE))
+            self.outcome.events["changes of rank count"] += ranks not in (None, len(start.seats))
+            ranks = len(start.seats)
+            self._cut_short(start)
             kind = self.dice.choice([*harm.DAMAGES, *[None] * 5])
             if kind and self.vandal.damage(kind, self.dice):
                 self.outcome.events[kind] += 1
                 self.safe = self.vandal.untouched()[0][0]
             if self.mirror:
                 self._lose_disks(self.dice.choice(["a", "b", "ab", "", ""]))
-        reached = self._to_the_end(self._life(None))
+        reached = self._to_the_end(self._plan_start(None))
 
         assert self.trained == samples, "a step had other samples than in the unbroken run"
         for first in range(0, len(samples), STEPS_IN_EPOCH):
@@ -89,7 +89,7 @@ class Trial:
             self.outcome.events["one disk lost" if len(names) == 1 else "both disks lost"] += 1
             self.safe = step
 
-    def _life(self, cue):
+    def _plan_start(self, cue):
         # Layouts draw their first weights differently. After the first commit, a start has weights that must not last.
         is_first = not (self.vandal.untouched() or (self.mirror and self.mirror.newest_step()))
         names = [name for name, layout in LAYOUTS.items() if layout.ranks > self.own_disks]
@@ -107,47 +107,47 @@ class Trial:
         self.outcome.layouts.add(layout)
         self.count += 1
         notes, seed = self.folder / f"start-{self.count}", 0 if is_first else self.count
-        return Life(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue)
+        return Start(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue)
 
-    def _start(self, life, meanwhile=None):
+    def _launch(self, start, meanwhile=None):
         left = int(self.deadline - time.monotonic())
         assert left > 1, "the time is up"
-        life.notes.mkdir(parents=True)
-        return job(len(life.seats), partial(live, life), meanwhile=meanwhile, timeout=left)
+        start.notes.mkdir(parents=True)
+        return job(len(start.seats), partial(train, start), meanwhile=meanwhile, timeout=left)
 
     def _unbroken(self):
         folder = self.folder / "unbroken"
-        life = Life(folder / "disks", folder / "notes", self.epochs, FIRST, "aa", {"save_strategy": "no"}, 0)
-        return _weights(self._start(life)), _samples(life.records())
+        start = Start(folder / "disks", folder / "notes", self.epochs, FIRST, "aa", {"save_strategy": "no"}, 0)
+        return _weights(self._launch(start)), _samples(start.records())
 
-    def _to_the_end(self, life):
-        weights = _weights(self._start(life))
-        self._follow(life)
+    def _to_the_end(self, start):
+        weights = _weights(self._launch(start))
+        self._follow(start)
         return weights
 
-    def _cut_short(self, life):
-        blow, victim = self.dice.choice(list(harm.BLOWS)), self.dice.randrange(len(life.seats))
-        aimed = bool(life.cue) and self.dice.random() < 0.6
-        delay = self.dice.uniform(0, 0.03 if aimed else 0.15 if life.cue else 0.6)
-        ended = self._start(life, partial(harm.strike, life, blow, victim, delay, aimed))
-        self._follow(life)
+    def _cut_short(self, start):
+        blow, victim = self.dice.choice(list(harm.BLOWS)), self.dice.randrange(len(start.seats))
+        aimed = bool(start.cue) and self.dice.random() < 0.6
+        delay = self.dice.uniform(0, 0.03 if aimed else 0.15 if start.cue else 0.6)
+        ended = self._launch(start, partial(harm.strike, start, blow, victim, delay, aimed))
+        self._follow(start)
         events, statuses = self.outcome.events, [rank.status for rank in ended]
         events[blow] += 1
         if statuses[victim] == -harm.BLOWS[blow]:
             # Only before train() may another signal than SIGKILL end a rank.
-            assert harm.BLOWS[blow] == signal.SIGKILL or not life.records(), (life, ended)
-            events["kills before the first step"] += not any("step" in record for record in life.records())
-            events["kills in a save"] += bool(life.cue) and harm.is_saving(life)
+            assert harm.BLOWS[blow] == signal.SIGKILL or not start.records(), (start, ended)
+            events["kills before the first step"] += not any("step" in record for record in start.records())
+            events["kills in a save"] += bool(start.cue) and harm.is_saving(start)
         else:
-            assert statuses == [0] * len(ended), (life, ended)
+            assert statuses == [0] * len(ended), (start, ended)
             (self.safe,) = {rank.result for rank in ended}
             assert self.safe == max(self.trained), "a signal must cost no step"
             assert not self.mirror or self.mirror.newest_step() == self.safe, "a stopped run must finish its upload"
 
-    def _follow(self, life):
-        records = life.records()
+    def _follow(self, start):
+        records = start.records()
         for began in {record["began"] for record in records if "began" in record}:
-            assert began >= self.safe, f"{life} resumed from step {began}, although {self.safe} was committed"
+            assert began >= self.safe, f"{start} resumed from step {began}, although {self.safe} was committed"
             self.outcome.repeated += sum(step > began for step in self.trained)
             self.trained = {step: samples for step, samples in self.trained.items() if step <= began}
         self.trained |= _samples(records)

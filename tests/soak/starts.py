@@ -1,4 +1,4 @@
-"""One start of the job, from the ranks' side. They write down what they do, since they may not live to return it."""
+"""One start of the job, from the ranks' side. They write down what they do, since they may be killed."""
 
 import json
 import os
@@ -17,12 +17,12 @@ from tests.kit.nodes import disk_of
 
 SAMPLES = 120
 STEPS_IN_EPOCH = SAMPLES // GLOBAL_BATCH
-# A life waits this many steps after its cue for the blow, so that a busy machine cannot let the run get ahead.
+# A start waits this many steps after its cue for the blow, so that a busy machine cannot let the run get ahead.
 LEASH = 3
 
 
 @dataclass
-class Life:
+class Start:
     disks: Path
     notes: Path
     epochs: int
@@ -39,9 +39,9 @@ class Life:
 
 
 class Diary(stock.TrainerCallback):
-    def __init__(self, life):
-        self.life = life
-        self.file = os.open(life.notes / f"rank-{dist.get_rank()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    def __init__(self, start):
+        self.start = start
+        self.file = os.open(start.notes / f"rank-{dist.get_rank()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         self.steps = 0
 
     def note(self, **record):
@@ -54,10 +54,10 @@ class Diary(stock.TrainerCallback):
         samples = [index for step, batch in self.result.batches if step == state.global_step - 1 for index in batch]
         self.note(step=state.global_step, share=args.dataset_rank, samples=samples)
         self.steps += 1
-        if self.steps == self.life.cue:
-            (self.life.notes / "cue").touch()
-        if self.life.cue is not None and self.steps == self.life.cue + LEASH:
-            while not (self.life.notes / "struck").exists():
+        if self.steps == self.start.cue:
+            (self.start.notes / "cue").touch()
+        if self.start.cue is not None and self.steps == self.start.cue + LEASH:
+            while not (self.start.notes / "struck").exists():
                 time.sleep(0.002)
 
     def on_checkpoint_committed(self, args, state, control, **kwargs):
@@ -67,22 +67,22 @@ class Diary(stock.TrainerCallback):
         self.final = wholes.local_state(self.result.trainer)
 
 
-def live(life):
+def train(start):
     """The rank's weights and optimizer state at the run's end, or the step at which it was asked to stop."""
-    diary = Diary(life)
-    options = SMOOTH | LAYOUTS[life.layout].options() | life.flags
-    with disk_of(life.disks, life.seats) as own:
+    diary = Diary(start)
+    options = SMOOTH | LAYOUTS[start.layout].options() | start.flags
+    with disk_of(start.disks, start.seats) as own:
         diary.result = runs.build(
             own,
             model=partial(llms.llama, **llms.FUSED, tie_word_embeddings=True),
             data=partial(data.Tokens, SAMPLES),
             callbacks=[lambda: diary],
-            num_train_epochs=life.epochs,
-            init_seed=life.seed,
+            num_train_epochs=start.epochs,
+            init_seed=start.seed,
             **options,
         )
-        if life.cue == 0:
-            (life.notes / "cue").touch()
+        if start.cue == 0:
+            (start.notes / "cue").touch()
         try:
             diary.result.trainer.train("auto")
         except Preempted as stop:
