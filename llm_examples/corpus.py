@@ -1,4 +1,4 @@
-"""Text as a dataset of byte sequences, so that no tokenizer needs downloading."""
+"""This module reads a text to train on. Its bytes are the tokens, so no tokenizer needs downloading."""
 
 import codecs
 from pathlib import Path
@@ -8,7 +8,7 @@ MAX_BYTES = 64 << 20
 
 
 def read_text(path: str | None) -> bytes:
-    """The start of a text file as UTF-8, or else the English reference topics that ship with Python."""
+    """Return the start of a UTF-8 text file, or without a path the English reference topics that ship with Python."""
     if not path:
         return "\n".join(topics[name] for name in sorted(topics)).encode()
     file = Path(path).expanduser()
@@ -17,8 +17,12 @@ def read_text(path: str | None) -> bytes:
     try:
         with file.open("rb") as stream:
             raw = stream.read(MAX_BYTES)
+        # The limit may cut a character in two, which only an incremental decoder allows.
+        text = codecs.getincrementaldecoder("utf-8-sig")().decode(raw, final=len(raw) < MAX_BYTES)
     except OSError as error:
         raise SystemExit(f"Cannot read the text {file}: {error.strerror}.") from error
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16", errors="replace").encode() if wide else raw.removeprefix(codecs.BOM_UTF8)
-    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{file} is not valid UTF-8. Save the file as UTF-8.") from error
+    if "\0" in text[:100]:  # English in UTF-16 without a BOM is valid UTF-8, with a NUL beside each letter
+        raise SystemExit(f"{file} has NUL bytes at its start. Save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode()

@@ -25,7 +25,7 @@ MARKER = ".made-by-the-demo"
 
 @dataclass(frozen=True)
 class Run:
-    """What a run did, by step, and where it ended."""
+    """A run's losses and samples by step, and its final weights."""
 
     losses: dict[int, float]
     samples: dict[int, list[int]]
@@ -34,6 +34,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Demo:
+    """The demo's settings, with methods that launch a run and read its results."""
+
     folder: Path
     device: str
     text: str | None
@@ -92,7 +94,7 @@ class Demo:
 
 
 def compare(unbroken: Run, resumed: Run, first_step: int) -> tuple[list[str], bool]:
-    """A row of the table, and whether the runs are bit-identical from `first_step` on."""
+    """Return a row of the table, and whether the runs are bit-identical from `first_step` on."""
     steps = [step for step in unbroken.losses if step >= first_step]
     same_samples = resumed.samples == {step: unbroken.samples[step] for step in steps}
     same_losses = resumed.losses == {step: unbroken.losses[step] for step in steps}
@@ -115,10 +117,10 @@ def ranks_to_move_to(device: str) -> int:
     if device == "cpu":
         return 3
     probe = "import paddle; print(paddle.device.cuda.device_count())"
-    cards = int(subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout.split()[-1])
-    if cards < 2:
-        raise SystemExit(f"The demo needs at least 2 GPUs, and Paddle sees {cards}. Use DEVICE=cpu.")
-    return 3 if cards > 2 else 1
+    gpus = int(subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout.split()[-1])
+    if gpus < 2:
+        raise SystemExit(f"The demo needs at least 2 GPUs, and Paddle sees {gpus}. Use DEVICE=cpu.")
+    return 3 if gpus > 2 else 1
 
 
 def prepare() -> Demo:

@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer whose experts are spread over all ranks."""
+"""This module defines a mixture-of-experts layer whose experts are spread over all ranks."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class _Exchange(paddle.autograd.PyLayer):
 
 
 class Mixture(nn.Layer):
-    """Each expert has room for every token. None is dropped, so the result does not depend on the degree."""
+    """A layer of experts that drops no token, so that its result does not depend on the number of ranks."""
 
     def __init__(self, width: int, total: int) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Mixture(nn.Layer):
         own = total // self.degree
         first = dist.get_rank() * own
         self.router = nn.Linear(width, total, bias_attr=False)
-        # All are drawn, so that one seed gives one model at any degree.
+        # Every rank draws the weights of all experts, so that one seed gives one model at any degree.
         drawn = [nn.Sequential(nn.Linear(width, width), nn.Silu(), nn.Linear(width, width)) for _ in range(total)]
         self.experts = nn.LayerList(drawn[first : first + own])
         # Each rank numbers its experts from 0. This is what lets a checkpoint move to another degree.

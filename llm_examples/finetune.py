@@ -1,4 +1,4 @@
-"""Supervised fine-tuning, full or LoRA, with ResumeMixin over PaddleNLP's SFTTrainer."""
+"""Fine-tune a pretrained model, fully or by LoRA, with ResumeMixin over PaddleNLP's SFTTrainer."""
 
 from dataclasses import dataclass, field
 from typing import Any, Optional
@@ -40,7 +40,7 @@ class ScriptArguments:
 
 
 def encode(tokenizer: Any, pair: Pair, most: int, path: str, line: int) -> dict[str, Any]:
-    """Only the answer is learnt. PaddleNLP's models take labels that are already shifted."""
+    """Tokenise a sample so that only its answer is learnt. PaddleNLP's models take labels that are already shifted."""
     text, is_chat = pair.src, bool(tokenizer.chat_template)
     if is_chat:
         text = tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
@@ -56,7 +56,7 @@ def encode(tokenizer: Any, pair: Pair, most: int, path: str, line: int) -> dict[
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, NDArray[np.int64]]:
-    """Padding on the right needs no mask: no token looks ahead."""
+    """Pad the samples on the right. That needs no mask, since no token looks ahead."""
     longest = max(len(sample["labels"]) for sample in samples)
 
     def padded(key: str, filler: int) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""A hand-written Fleet loop with sharding stage 1. ShardingIO saves and restores it; there is no Trainer."""
+"""Train in a hand-written Fleet loop with sharding stage 1. ShardingIO saves and restores it; there is no Trainer."""
 
 from dataclasses import dataclass
 
@@ -46,7 +46,7 @@ def main() -> None:
 
     io = ShardingIO(model, optimizer)
     restored = io.load(args.output_dir, missing_ok=True)
-    # The place in the data is the loop's to keep. Counted in samples, it holds on any number of ranks.
+    # The loop keeps its own place in the data. It counts samples, so the place holds on any number of ranks.
     done, consumed = (restored.step or 0, restored.extra["consumed"]) if restored else (0, 0)
     journal = Journal(script.journal, rank)
 

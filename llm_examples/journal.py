@@ -1,4 +1,4 @@
-"""A record of each step's samples and loss, by which runs are compared."""
+"""This module records each step's samples and loss, so that runs can be compared."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from paddlenlp.trainer import TrainerCallback
 
 
 class Journal(TrainerCallback):
-    """Takes the sample numbers out of each batch, and writes them and the losses to a file for each rank."""
+    """A callback that takes the sample numbers out of each batch, and writes them and the losses to a rank's file."""
 
     def __init__(self, folder: str | None, rank: int) -> None:
         self.path = Path(folder, f"rank-{rank}.jsonl") if folder else None

@@ -1,4 +1,4 @@
-"""Running a script on several ranks of this machine, through paddle.distributed.launch."""
+"""This module runs a script on several ranks of this machine, through paddle.distributed.launch."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ QUIET_PORTS = "20000:29999"
 
 
 class LaunchError(RuntimeError):
-    pass
+    """A job failed, ran out of time, or ended before it could be killed."""
 
 
 def _free_port() -> int:
@@ -44,7 +44,7 @@ def launch(
     timeout: float = 300,
     kill_when: Callable[[], bool] | None = None,
 ) -> None:
-    """Run `command` to its end, or kill it as soon as `kill_when` holds. Raises if neither happens."""
+    """Run `command` to its end, or kill it as soon as `kill_when` holds. Raise if neither happens."""
     logs.mkdir(parents=True, exist_ok=True)
     paths = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
     environment = {"PORT_RANGE": QUIET_PORTS, **os.environ, "PYTHONPATH": paths}
@@ -57,8 +57,8 @@ def launch(
         if sys.platform == "linux":
             environment["GLOO_SOCKET_IFNAME"] = "lo"
     else:
-        cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks)))).split(",")
-        options += ["--devices", ",".join(cards[:ranks])]
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks)))).split(",")
+        options += ["--devices", ",".join(gpus[:ranks])]
         # Without these, not even two unbroken runs agree bit for bit.
         environment |= {"FLAGS_cudnn_deterministic": "1", "FLAGS_embedding_deterministic": "1"}
 

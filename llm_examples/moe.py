@@ -1,4 +1,4 @@
-"""A Llama with a mixture of experts in each block. The expert-parallel degree is the number of ranks."""
+"""Train a Llama with a mixture of experts in each block. The expert-parallel degree is the number of ranks."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +20,7 @@ class MixtureArguments(ScriptArguments):
 
 
 class AverageExpertGradients(TrainerCallback):
-    """An expert gets the sum of the ranks' gradients, and all else their mean. Its moments must fit any degree."""
+    """A callback that turns an expert's summed gradient into a mean, so that its moments fit any number of ranks."""
 
     def on_optimizer_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         for parameter in model.parameters():

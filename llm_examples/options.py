@@ -1,4 +1,4 @@
-"""An example's options, from JSON configs and flags."""
+"""This module reads an example's options from JSON configs and flags."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from paddle_resume import cpu_fleet
 
 
 def parse(*kinds: type) -> tuple[Any, ...]:
-    """One instance of each dataclass. Configs come first on the command line, and what comes later wins."""
+    """Return one instance of each dataclass. Configs come first on the command line, and what comes later wins."""
     words, flags = sys.argv[1:], []
     while words and words[0].lower().endswith(".json") and not words[0].startswith("-"):
         flags += _as_flags(Path(words.pop(0)).expanduser())
@@ -25,9 +25,11 @@ def parse(*kinds: type) -> tuple[Any, ...]:
 
 
 def _as_flags(config: Path) -> list[str]:
-    """PdArgumentParser's own reader fails on a BOM, and makes the text "None" of a null."""
+    """Return a config as flags. PdArgumentParser's own reader fails on a BOM, and turns null into the text "None"."""
     try:
         values = json.loads(config.read_bytes())
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"Cannot read the config {config}: {error}. Save the file as UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
         raise SystemExit(f"Cannot read the config {config}: {error}.") from error
     if not isinstance(values, dict):

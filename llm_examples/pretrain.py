@@ -1,4 +1,4 @@
-"""Pretraining in PaddleNLP's manner: its sequential sampler, a scheduler of the script's own, and sharding."""
+"""Pretrain in PaddleNLP's manner: its sequential sampler, a scheduler of the script's own, and sharding."""
 
 import options
 import paddle

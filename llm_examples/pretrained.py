@@ -1,4 +1,4 @@
-"""A pretrained model and its tokenizer, from a folder or from the Hugging Face Hub."""
+"""This module loads a pretrained model and its tokenizer from a folder or from the Hugging Face Hub."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ _FILES = ["*.json", "model*.safetensors", "tokenizer.model"]
 
 
 def find(name: str) -> Path:
-    """PaddleNLP is only ever given a folder, since it would look a name up on hosts of its own."""
+    """Return the model's folder, after a download if need be. PaddleNLP would look a name up on its own servers."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         try:

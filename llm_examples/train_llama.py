@@ -32,6 +32,8 @@ class ScriptArguments:
 
 
 class Sequences(paddle.io.Dataset):
+    """A text cut into sequences of `length` bytes, each labelled with the bytes that follow."""
+
     def __init__(self, text: bytes, length: int, most: int) -> None:
         self.tokens = np.frombuffer(text, np.uint8)
         self.length = length

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from llm_examples import corpus
 from llm_examples.corpus import read_text
 
 pytestmark = pytest.mark.long
@@ -59,9 +60,22 @@ def test_the_demo_refuses_bad_input_and_deletes_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["short.txt"]
 
 
-@pytest.mark.parametrize(
-    "saved", [codecs.BOM_UTF8 + "é\nb\n".encode(), "é\r\nb\r\n".encode(), "é\r\nb\r\n".encode("utf-16")], ids=str
-)
+@pytest.mark.parametrize("saved", [codecs.BOM_UTF8 + "é\nb\n".encode(), "é\r\nb\r\n".encode()], ids=str)
 def test_text_as_editors_save_it(tmp_path, saved):
     (tmp_path / "text").write_bytes(saved)
     assert read_text(f"{tmp_path}/text ") == "é\nb\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("é\r\nb\r\n", "utf-16"), ("plain", "utf-16-le"), ("中文", "gbk"), ("café", "latin-1")]
+)
+def test_text_in_another_encoding_is_refused(tmp_path, text, encoding):
+    (tmp_path / "my.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(SystemExit, match=r"my\.txt .*Save the file as UTF-8"):
+        read_text(f"{tmp_path}/my.txt")
+
+
+def test_a_long_text_may_be_cut_inside_a_character(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "MAX_BYTES", 4)
+    (tmp_path / "text").write_bytes("中文".encode())
+    assert read_text(f"{tmp_path}/text") == "中".encode()

@@ -24,7 +24,7 @@ def file(tmp_path_factory):
 @given(
     rows=st.lists(st.tuples(TEXTS, TEXTS) | st.sampled_from(["", " \t"]), min_size=1),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
     escaped=st.booleans(),
 )
 def test_what_was_written_comes_back_under_its_line_number(file, rows, newline, encoding, escaped):
@@ -55,6 +55,14 @@ def test_what_was_written_comes_back_under_its_line_number(file, rows, newline, 
 def test_a_bad_line_is_named_with_its_cause(file, line, cause):
     file.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([GOOD, b"", line, GOOD]))
     with pytest.raises(SystemExit, match=f"data.jsonl, line 3: .*{re.escape(cause)}"):
+        read_pairs(str(file))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "gbk"])
+@pytest.mark.parametrize("text", ["中文", "é"])
+def test_a_file_in_another_encoding_is_refused(file, text, encoding):
+    file.write_bytes(json.dumps({"src": text, "tgt": "b"}, ensure_ascii=False).encode(encoding))
+    with pytest.raises(SystemExit, match=r"data\.jsonl, line 1: .*Save the file as UTF-8"):
         read_pairs(str(file))
 
 
