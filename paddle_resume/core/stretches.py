@@ -1,10 +1,12 @@
-"""Ranges of bytes in a checkpoint's files."""
+"""This module does arithmetic on ranges of bytes in a checkpoint's files."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 
 class Stretch(NamedTuple):
+    """The bytes of one file from `start` up to `stop`."""
+
     file: str
     start: int
     stop: int
@@ -15,7 +17,7 @@ def size_of(stretches: Iterable[Stretch]) -> int:
 
 
 def merged(stretches: Iterable[Stretch]) -> list[Stretch]:
-    """In order, with those that touch made one."""
+    """Return the ranges in order, with those that touch or overlap joined."""
     joined: list[Stretch] = []
     for stretch in sorted(stretches):
         if joined and joined[-1].file == stretch.file and stretch.start <= joined[-1].stop:
@@ -26,7 +28,7 @@ def merged(stretches: Iterable[Stretch]) -> list[Stretch]:
 
 
 def window(stretches: Iterable[Stretch], first: int, last: int) -> list[Stretch]:
-    """The bytes from `first` up to `last` of the stretches laid end to end."""
+    """Lay the ranges end to end, and return the parts of them that lie from byte `first` up to `last`."""
     chosen, at = [], 0
     for file, start, stop in stretches:
         low, high = max(first - at, 0), min(last - at, stop - start)

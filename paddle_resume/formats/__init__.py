@@ -7,11 +7,10 @@ from pathlib import Path
 
 from paddle_resume.core import names
 from paddle_resume.core.info import CheckpointInfo
-from paddle_resume.formats.base import Findings, Format, Meter, list_folder, silent
+from paddle_resume.formats.base import Contents, Findings, Format, Meter, list_folder, silent
 from paddle_resume.formats.native import NATIVE
-from paddle_resume.formats.stock.file_names import TRAINER_STATE
-from paddle_resume.formats.stock.folders import only_weights, refuse_paddleformers
-from paddle_resume.formats.stock.format import STOCK, WEIGHTS
+from paddle_resume.formats.stock import STOCK, WEIGHTS
+from paddle_resume.formats.stock.files import TRAINER_STATE, only_weights, refuse_paddleformers
 
 __all__ = [
     "FORMATS",
@@ -21,6 +20,7 @@ __all__ = [
     "WEIGHTS",
     "describe",
     "detect",
+    "list_contents",
     "list_folder",
     "only_weights",
     "refuse_paddleformers",
@@ -40,6 +40,11 @@ def describe(folder: Path) -> CheckpointInfo:
     if found := detect(folder):
         return found.describe(folder)
     return CheckpointInfo(folder, folder.name, step=names.step_of(folder.name))
+
+
+def list_contents(folder: Path) -> Contents:
+    """List the tensors of a folder in any format. If none claims it, list what its unfinished save has left."""
+    return (detect(folder) or WEIGHTS).list_contents(folder)
 
 
 def verify(folder: Path, meter: Meter = silent, *, finite: bool = False) -> Findings:

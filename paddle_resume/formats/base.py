@@ -7,11 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
-from paddle_resume.core.arrays import Bytes
 from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.pieces import Bytes, Shape
 from paddle_resume.errors import CheckpointError
 from paddle_resume.formats.checkpoint import DTYPES, Checkpoint
 
@@ -61,13 +63,35 @@ class Findings:
         return next((fault.problem for fault in self.faults if fault.stops_resume), None)
 
 
+class TensorEntry(msgspec.Struct, omit_defaults=True):
+    """One line of a checkpoint's list of tensors."""
+
+    name: str
+    section: str
+    dtype: str  # numpy's name
+    shape: Shape
+    bytes: int
+    file: str | None = None  # set if this is one rank's array, and not a whole tensor
+
+
+@dataclass
+class Contents:
+    """What a folder holds, as `paddle-resume inspect` shows it. A format leaves unset what it does not record."""
+
+    tensors: list[TensorEntry] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by section
+    parameters: int | None = None  # the number of elements in the whole weights
+    optimizer: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
 class Format(ABC):
     """A format recognises, describes, verifies and opens the folders that are laid out in one way.
 
     Callers go from the cheapest question to the dearest, and may stop at any point:
 
     1. `claims` and `is_committed` look at the names of files.
-    2. `describe` reads small files and headers.
+    2. `describe` reads small files and headers, and `list_contents` lists the tensors too.
     3. `open` lists the pieces, and the `Checkpoint` that it returns reads any range of a tensor.
     4. `verify` reads every byte.
 
@@ -82,9 +106,17 @@ class Format(ABC):
     def is_committed(self, folder: Path) -> bool:
         """Return True if a run lists this folder among its checkpoints. It may have been damaged since."""
 
+    def is_export(self, folder: Path) -> bool:
+        """Return True if `paddle-resume export` wrote this folder, so that another export may replace it."""
+        return False
+
     @abstractmethod
     def describe(self, folder: Path) -> CheckpointInfo:
         """Return what is known without reading tensors. Damage sets the result's `fault`, and is not raised."""
+
+    @abstractmethod
+    def list_contents(self, folder: Path) -> Contents:
+        """Return the tensors that this folder holds, even if they are only a part of a checkpoint."""
 
     @abstractmethod
     def open(self, folder: Path, *, weights_only: bool = False) -> Checkpoint:
@@ -106,3 +138,13 @@ def list_folder(folder: Path) -> list[str]:
         return []
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{folder} cannot be listed: {error}.") from error
+
+
+def folder_size(folder: Path) -> int:
+    """Return the number of bytes in a folder's files, leaving out any that vanish or cannot be reached."""
+    size = 0
+    with contextlib.suppress(OSError):
+        for file in folder.rglob("*"):
+            with contextlib.suppress(OSError):
+                size += file.stat().st_size if file.is_file() else 0
+    return size

@@ -1,5 +1,7 @@
-"""Reading one committed checkpoint."""
+"""This module reads any range of any tensor, and any saved value, from one committed checkpoint."""
 
+import contextlib
+import json
 import re
 import threading
 from collections import defaultdict
@@ -14,15 +16,19 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from paddle_resume.core import manifest, values
-from paddle_resume.core.arrays import Bytes, move
-from paddle_resume.core.geometry import Transfer, transfers
+from paddle_resume.core.geometry import Transfer, move, plan_transfers
+from paddle_resume.core.info import lookup
 from paddle_resume.core.manifest import File, Stored
-from paddle_resume.core.pieces import ITEM_SIZES, Key, Piece, Section
+from paddle_resume.core.pieces import ITEM_SIZES, Bytes, Key, Piece, Section
 from paddle_resume.core.stretches import Stretch
 from paddle_resume.errors import DamagedCheckpointError
 from paddle_resume.formats import nodes
 from paddle_resume.formats.tensor_file import BlockReader, Reader, describe
 
+CONFIG = "config.json"  # the model's configuration, beside the tensors in every format
+CHUNK = 2 << 20  # elements, of a tensor that is worked through a part at a time
+
+_EMBEDDINGS = (".embed_tokens.weight", ".word_embeddings.weight")
 _OPEN_READERS = 4
 _STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted
 
@@ -47,7 +53,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 
 class Checkpoint:
-    """A checkpoint whose manifest is valid. Tensor bytes are checked as they are read."""
+    """An open checkpoint, whose manifest is valid. Tensor bytes are checked as they are read.
+
+    This class reads our own format from one folder. A subclass for another format makes a manifest up from its files,
+    and overrides `_reader`.
+    """
 
     has_manifest = True  # False if `manifest` was made up from files that record no checksums and no values
     is_spread = False  # True if the files lie on several disks, so that `fetch` must come before `read`
@@ -68,8 +78,13 @@ class Checkpoint:
         """The step at which the checkpoint was saved, or None for a folder of weights alone."""
         return self.manifest.global_step
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The flags of the run that saved the checkpoint. Redact them before they are shown."""
+        return lookup(self.manifest.metadata, dict, "arguments") or {}
+
     def check_sizes(self, only: Iterable[str] | None = None) -> None:
-        """Find missing and truncated tensor files without reading any."""
+        """Raise if a tensor file is missing or has the wrong size. No file is read."""
         for name in self.manifest.files if only is None else only:
             path, file = self.path / name, self.manifest.files[name]
             try:
@@ -82,12 +97,13 @@ class Checkpoint:
                 raise DamagedCheckpointError(f"{path} has {size} bytes, and was saved with {file.size}.")
 
     def check_bytes(self, only: Iterable[str] | None = None) -> None:
-        """Read every tensor file through."""
+        """Raise at the first tensor file that does not match its checksums. `Format.verify` names all damage."""
         for name in self.manifest.files if only is None else only:
             if not self._matches(name, self.manifest.files[name]):
                 raise DamagedCheckpointError(f"{self.path / name} does not match its checksums.")
 
     def changed_side_files(self) -> list[str]:
+        """Return the files for other tools that are missing, or have changed since the save."""
         return [name for name, file in self.manifest.side_files.items() if not self._matches(name, file)]
 
     def _matches(self, name: str, file: File) -> bool:
@@ -108,20 +124,20 @@ class Checkpoint:
         return key in self._stored
 
     def own_copies(self, piece: Piece) -> list[int]:
-        """The ranks that saved a copy of their own of just this piece."""
+        """Return the ranks that saved a copy of their own of exactly this piece."""
         return self._own_copies.get(piece, [])
 
     def _transfers(self, piece: Piece) -> Iterator[tuple[Stored, Transfer]]:
         for stored in self._stored[piece.key]:
-            for transfer in transfers(stored.piece, piece):
+            for transfer in plan_transfers(stored.piece, piece):
                 yield stored, transfer
 
     def position(self, piece: Piece) -> tuple[str, int]:
-        """Where a piece starts on disk. Reading in this order reads few blocks twice."""
+        """Return the file and the offset at which a piece starts. Reading in this order reads few blocks twice."""
         return next(((stored.file, stored.offset) for stored, _ in self._transfers(piece)), ("", 0))
 
     def stretches(self, piece: Piece) -> Iterator[Stretch]:
-        """The bytes that `read` goes through."""
+        """Yield the ranges of bytes that `read` goes through for a piece."""
         for stored, (shape, source, _) in self._transfers(piece):
             width = ITEM_SIZES[stored.piece.dtype]
             start = stored.offset + source.start * width
@@ -132,7 +148,7 @@ class Checkpoint:
         return True
 
     def fetch(self, pieces: Iterable[Piece]) -> None:
-        """All ranks call this together before they read. It is for a checkpoint that lies on several disks."""
+        """Get the bytes of these pieces from other disks, if the checkpoint is spread. Call on all ranks."""
 
     def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
         """Put `piece` together from the saved pieces of its tensor, however those were cut."""
@@ -163,8 +179,48 @@ class Checkpoint:
 
         return values.decode(self.read(piece).data, f"{piece.name} in {self.path}", array)
 
+    def read_value(self, name: str, default: object = None) -> Any:
+        """Return one of rank 0's saved values."""
+        piece = self.value_pieces().get(name)
+        return default if piece is None else self.decode(piece)
+
+    def value_pieces(self, rank: int = 0) -> dict[str, Piece]:
+        """Return the piece of each of a rank's saved values: its own, or else the one that the ranks share."""
+        pieces = self.pieces("state")
+        return {piece.name: piece for owner in (None, rank) for piece in pieces if piece.rank == owner}
+
+    def progress(self) -> dict[str, Any]:
+        """Return how far the run had got: its step, samples and cursor, as far as the format records them."""
+        metadata = self.manifest.metadata
+        return {"global_step": self.step} | {name: metadata.get(name) for name in ("consumed_samples", "cursor")}
+
+    def read_state(self) -> dict[str, Any]:
+        """Return the state of the optimizer (without tensors), schedulers and scaler, as far as it is recorded."""
+        schedulers = self.read_value("schedulers")
+        return {
+            "optimizer": self.manifest.optimizer,
+            "optimizer_state": self.read_value("optimizer"),
+            "scheduler": [lookup(each, dict, "state") for each in schedulers] if isinstance(schedulers, list) else None,
+            "scaler": self.read_value("scaler"),
+        }
+
+    def read_aliases(self) -> dict[str, str]:
+        """Map each further name of a tied weight to the one name under which the checkpoint holds the weight."""
+        names = {key.name for key in self.whole_tensors()}
+        recorded = [piece for piece in self.pieces("state") if piece.name == "aliases"]
+        found: dict[str, str] = {}
+        for piece in recorded:
+            found |= {str(alias): str(name) for alias, name in (lookup(self.decode(piece), dict) or {}).items()}
+        # A pipeline's stages know the head only as the embedding.
+        if not recorded or self.manifest.layout.pipeline_parallel > 1:
+            config = read_json_object(self.path / CONFIG)
+            is_tied = config.get("tie_word_embeddings", True) and "ForCausalLM" in str(config.get("architectures"))
+            if is_tied and (embeddings := [name for name in names if name.endswith(_EMBEDDINGS)]):
+                found.setdefault("lm_head.weight", min(embeddings))
+        return {alias: name for alias, name in found.items() if alias not in names and name in names}
+
     def _reader(self, name: str) -> Reader:
-        """Each thread keeps the last block of the last few files, since pieces may come from them in turn."""
+        """Return the reader of a file. Each thread keeps a few, since pieces may come from several files in turn."""
         readers: dict[str, BlockReader] = vars(self._threads).setdefault("readers", {})
         reader = readers.pop(name, None)
         readers[name] = reader or BlockReader(self.path / name, self.manifest.files[name], self.manifest.block_size)
@@ -182,6 +238,21 @@ class Checkpoint:
             rows = np.empty(step.source.extent(step.shape) * width, np.uint8)
             reader.read_into(stored.offset + step.source.start * width, rows)
             move(step._replace(source=step.source._replace(start=0)), rows, data, stored.piece.dtype)
+
+
+def split_into_chunks(piece: Piece) -> Iterator[Piece]:
+    """Yield parts of a piece that take little memory, in the order of its elements."""
+    start, stop = piece.span or (0, prod(piece.local_shape))
+    for at in range(start, stop, CHUNK):
+        yield piece if stop - start <= CHUNK else replace(piece, span=(at, min(at + CHUNK, stop)))
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or an empty dict if it holds none or cannot be read."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if path.is_file():
+            return lookup(json.loads(path.read_bytes()), dict) or {}
+    return {}
 
 
 def natural_key(name: object) -> list[str]:

@@ -1,9 +1,10 @@
 """This module holds our own format: safetensors files, and a manifest that records every piece and checksum."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,9 @@ from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.manifest import Stored
 from paddle_resume.core.pieces import Piece
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
-from paddle_resume.formats import nodes
-from paddle_resume.formats.base import VERIFY_BYTES, Advance, Fault, Findings, Format, Meter, list_folder, silent
-from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats import base, nodes
+from paddle_resume.formats.base import Advance, Contents, Fault, Findings, Format, Meter, TensorEntry, silent
+from paddle_resume.formats.checkpoint import DTYPES, Checkpoint
 from paddle_resume.formats.tensor_file import BlockReader
 
 
@@ -24,7 +25,7 @@ class NativeFormat(Format):
     """The format in which this package saves."""
 
     def claims(self, folder: Path) -> bool:
-        found = list_folder(folder)
+        found = base.list_folder(folder)
         if names.PENDING_MANIFEST in found:
             return False
         return any(map(names.is_our_file, found)) or manifest.looks_like_one(folder / names.MANIFEST)
@@ -42,6 +43,22 @@ class NativeFormat(Format):
         except CheckpointError as fault:
             return replace(info, fault=fault)
         return info
+
+    def list_contents(self, folder: Path) -> Contents:
+        checkpoint = Checkpoint(folder, nodes.held_in(folder))
+        content, wholes, sizes = checkpoint.manifest, checkpoint.whole_tensors().values(), Counter[str]()
+        for stored in content.pieces:
+            sizes[stored.piece.section] += stored.piece.nbytes
+        return Contents(
+            [
+                TensorEntry(str(each.key), each.section, DTYPES[each.dtype].name, each.shape, each.nbytes)
+                for each in wholes
+            ],
+            {**sizes, "side_files": sum(file.size for file in content.side_files.values())},
+            sum(prod(piece.shape) for piece in wholes if piece.section == "model"),
+            content.optimizer,
+            content.metadata,
+        )
 
     def open(self, folder: Path, *, weights_only: bool = False) -> Checkpoint:
         checkpoint = Checkpoint(folder)
@@ -61,7 +78,7 @@ class NativeFormat(Format):
         findings = Findings(bytes=sum(file.size for file in (*files.values(), *side_files.values())))
         with meter(f"Checking {folder.name}", sum(file.size for file in files.values())) as advance:
             for name in files:
-                _FileCheck(checkpoint, name, findings, advance, finite).run(by_file[name])
+                _verify_file(checkpoint, name, by_file[name], findings, advance, finite)
         for piece in () if findings.faults else checkpoint.pieces("state"):
             try:
                 checkpoint.decode(piece)
@@ -77,54 +94,41 @@ class NativeFormat(Format):
 NATIVE = NativeFormat()
 
 
-class _FileCheck:
-    def __init__(self, checkpoint: Checkpoint, name: str, findings: Findings, advance: Advance, finite: bool) -> None:
-        self._path, self._name = checkpoint.path / name, name
-        self._expected = checkpoint.manifest.files[name]
-        self._reader = BlockReader(self._path, self._expected, checkpoint.manifest.block_size)
-        self._findings, self._advance, self._finite = findings, advance, finite
-
-    def run(self, held: list[Stored]) -> None:
-        size, problem = self._size()
-        lost: dict[str, None] = {}
-        for start, stop, piece in _ranges(held, self._expected.size):
-            if size is None or stop > size:
-                self._advance(stop - start)
-            elif (found := self._read(start, stop, piece)) is None:
-                continue
-            else:
-                problem = problem or found
-            if piece:
-                lost[str(piece.key)] = None
-        if problem:
-            self._findings.faults.append(Fault(problem, self._name, list(lost)))
-
-    def _size(self) -> tuple[int | None, str | None]:
-        with contextlib.suppress(OSError):
-            # Opening a pipe would block.
-            if self._path.is_file():
-                size, saved = self._path.stat().st_size, self._expected.size
-                return size, None if size == saved else f"{self._path} has {size} bytes, and was saved with {saved}."
-        return None, f"{self._path} is missing."
-
-    def _read(self, start: int, stop: int, piece: Piece | None) -> str | None:
-        for at in range(start, stop, VERIFY_BYTES):
-            data = np.empty(min(VERIFY_BYTES, stop - at), np.uint8)
+def _verify_file(
+    checkpoint: Checkpoint, name: str, pieces: list[Stored], findings: Findings, advance: Advance, finite: bool
+) -> None:
+    """Read one tensor file through. Record its first problem, with all the tensors that are lost."""
+    path, expected = checkpoint.path / name, checkpoint.manifest.files[name]
+    reader = BlockReader(path, expected, checkpoint.manifest.block_size)
+    size, problem = -1, None
+    with contextlib.suppress(OSError):
+        # Opening a pipe would block.
+        size = path.stat().st_size if path.is_file() else -1
+    if size != expected.size:
+        problem = f"{path} is missing." if size < 0 else f"{path} has {size} bytes, and was saved with {expected.size}."
+    lost: dict[str, None] = {}
+    for start, stop, piece in _list_ranges(pieces, expected.size):
+        is_lost = stop > size
+        for at in range(start, stop, base.VERIFY_BYTES):
+            data = np.empty(min(base.VERIFY_BYTES, stop - at), np.uint8)
             try:
-                self._reader.read_into(at, data)
+                if not is_lost:
+                    reader.read_into(at, data)
+                    if finite and piece:
+                        findings.count_non_finite(str(piece.key), piece.dtype, data)
             except DamagedCheckpointError as fault:
-                self._advance(stop - at)
-                return str(fault)
-            if self._finite and piece:
-                self._findings.count_non_finite(str(piece.key), piece.dtype, data)
-            self._advance(data.size)
-        return None
+                is_lost, problem = True, problem or str(fault)
+            advance(data.size)
+        if is_lost and piece:
+            lost[str(piece.key)] = None
+    if problem:
+        findings.faults.append(Fault(problem, name, list(lost)))
 
 
-def _ranges(held: list[Stored], size: int) -> Iterator[tuple[int, int, Piece | None]]:
-    """All of a file: its pieces, and what lies between them, such as the header."""
+def _list_ranges(pieces: list[Stored], size: int) -> Iterator[tuple[int, int, Piece | None]]:
+    """Yield ranges that cover a file: its pieces, and with None what lies between them, such as the header."""
     end = 0
-    for stored in sorted(held, key=lambda stored: stored.offset):
+    for stored in sorted(pieces, key=lambda stored: stored.offset):
         if end < stored.offset:
             yield end, stored.offset, None
         yield stored.offset, stored.offset + stored.piece.nbytes, stored.piece

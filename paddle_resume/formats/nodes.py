@@ -1,4 +1,4 @@
-"""A save that lies on several disks. Each node's folder has a manifest of its own files."""
+"""This module joins the manifests of a save on several disks, where each node's folder lists only its own files."""
 
 from collections.abc import Container, Sequence
 from pathlib import Path
@@ -6,14 +6,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from paddle_resume.core import manifest, names
+from paddle_resume.core.geometry import first_coverage_fault
 from paddle_resume.core.manifest import Manifest, Stored
 from paddle_resume.core.pieces import Piece
-from paddle_resume.core.writes import first_coverage_fault
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 
 
 def manifests_in(path: Path) -> list[Manifest]:
-    """The folder's own, and those of other nodes' folders that were copied into it."""
+    """Return the folder's own manifest, and those of other nodes whose folders were copied into it."""
     own = manifest.read(path / names.MANIFEST)
     if own.node is None:
         return [own]
@@ -23,7 +23,7 @@ def manifests_in(path: Path) -> list[Manifest]:
 
 
 def joined(manifests: Sequence[Manifest], usable: Container[str] | None = None, near: Container[str] = ()) -> Manifest:
-    """One manifest for the `usable` files of all. Of a piece that several hold, one in a `near` file is taken."""
+    """Return one manifest for all `usable` files. If several files hold a piece, prefer one that is `near`."""
     files = {name: file for each in manifests for name, file in each.files.items() if usable is None or name in usable}
     pieces: dict[Piece, Stored] = {}
     for stored in (stored for each in manifests for stored in each.pieces):
@@ -33,7 +33,7 @@ def joined(manifests: Sequence[Manifest], usable: Container[str] | None = None, 
 
 
 def is_whole(content: Manifest, manifests: Sequence[Manifest]) -> bool:
-    """Whether `content`, which was joined from `manifests`, has every piece of the save."""
+    """Return True if `content`, which was joined from `manifests`, has every piece of the save."""
     if content.node is None:
         return content.files.keys() == manifests[0].files.keys()
     common = (stored.piece for stored in content.pieces if stored.piece.rank is None)
@@ -41,7 +41,7 @@ def is_whole(content: Manifest, manifests: Sequence[Manifest]) -> bool:
 
 
 def absent(manifests: Sequence[Manifest]) -> str | None:
-    """Names the nodes whose manifests are not among these."""
+    """Name the nodes whose manifests are not among these, for a message. Return None if all are there."""
     present = {each.node.index for each in manifests if each.node}
     count = node.count if (node := manifests[0].node) else 0
     missing = [index + 1 for index in range(count) if index not in present]
@@ -49,13 +49,13 @@ def absent(manifests: Sequence[Manifest]) -> str | None:
 
 
 def held_in(path: Path) -> Manifest:
-    """What one folder holds of a save, be that all of it or not."""
+    """Return the manifest of what one folder holds of a save, whether or not that is all of it."""
     found = manifests_in(path)
     return joined(found) if found[0].node else found[0]
 
 
 def stands_alone(path: Path) -> bool:
-    """Whether a node's folder needs no other, as under data parallel."""
+    """Return True if a node's folder is a whole checkpoint by itself, as under data parallel."""
     try:
         whole_in(path)
     except CheckpointError:
@@ -64,6 +64,7 @@ def stands_alone(path: Path) -> bool:
 
 
 def whole_in(path: Path) -> Manifest:
+    """Return the manifest of the whole save, or raise if the folder holds only a part of it."""
     found = manifests_in(path)
     if found[0].node is None:
         return found[0]

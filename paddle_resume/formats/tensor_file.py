@@ -1,6 +1,7 @@
-"""Safetensors files with a checksum for each block.
+"""This module writes and reads safetensors files, with a checksum for each block.
 
-The safetensors library cannot hash as it writes, nor check a range as it reads.
+The safetensors library needs all of a file's tensors in memory at once, cannot hash as it writes, and cannot check
+a range as it reads.
 """
 
 import json
@@ -13,20 +14,21 @@ from typing import BinaryIO, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
-from paddle_resume.core.arrays import Bytes
 from paddle_resume.core.manifest import BLOCK_SIZE, File, Stored, checksum
-from paddle_resume.core.pieces import ITEM_SIZES, Piece
+from paddle_resume.core.pieces import ITEM_SIZES, Bytes, Piece
 from paddle_resume.errors import DamagedCheckpointError, SaveError
 
 
 class Payload(NamedTuple):
-    """A piece to write. Its bytes are asked for at its turn, so one at a time needs host memory."""
+    """A piece to write. Its bytes are asked for only at its turn, so that one piece at a time takes CPU memory."""
 
     piece: Piece
     data: Callable[[], Bytes]
 
 
 class _BlockWriter:
+    """Writes one file, and hashes each block on the way."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._size = 0
@@ -52,7 +54,7 @@ class _BlockWriter:
 
 
 def write_tensors(path: Path, payloads: Sequence[Payload]) -> tuple[File, list[Stored]]:
-    """Write and fsync one file."""
+    """Write and fsync one new file. Return its size and checksums, and the place of each piece in it."""
     # Wide types first keep every tensor aligned for readers that map the file.
     payloads = sorted(payloads, key=lambda payload: -ITEM_SIZES[payload.piece.dtype])
     entries: dict[str, object] = {"__metadata__": {"format": "np"}}
@@ -83,24 +85,26 @@ def write_tensors(path: Path, payloads: Sequence[Payload]) -> tuple[File, list[S
 
 
 def describe(path: Path, block_size: int = BLOCK_SIZE) -> File:
-    """The size and checksums of a file that other code wrote."""
+    """Return the size and the checksums of a file that other code wrote."""
     with path.open("rb") as file:
         sums = tuple(map(checksum, iter(lambda: file.read(block_size), b"")))
         return File(file.tell(), sums)
 
 
 class Reader(Protocol):
+    """A source of the bytes of one file."""
+
     def read_into(self, offset: int, out: Bytes) -> None: ...
 
 
 class BlockReader:
-    """Reads ranges of one file, and hands out no byte that it has not checked."""
+    """A `Reader` that checks each block against its checksum before it hands out any of its bytes."""
 
     def __init__(self, path: Path, expected: File, block_size: int) -> None:
         self.path = path
         self._expected = expected
         self._block_size = block_size
-        # Neighbouring tensors share a block.
+        # The last block that was read in part is kept, since neighbouring tensors share it.
         self._kept = np.empty(min(block_size, expected.size), np.uint8)
         self._kept_index: int | None = None
 

@@ -13,9 +13,9 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from paddle_resume.offline import contents
 from tests.kit.command import PROJECT, flat, fused, ok, piece_of, run, save, snapshot
 from tests.kit.files import flip_bit
 
@@ -26,7 +26,7 @@ OF_A_TRAINER = {"config.json": {}, "trainer_state.json": {"best_model_checkpoint
 
 
 def test_weights_are_converted_and_cut_into_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "CHUNK", 7)
+    monkeypatch.setattr("paddle_resume.formats.checkpoint.CHUNK", 7)
     master = np.random.RandomState(0).randn(6, 8).astype("float32")
     half = master.astype(ml_dtypes.bfloat16)
     path = save(tmp_path, 1, {"a": half, "a/master": master, "b": half, "c": ONES, "d": np.array(3)}, cut=fused)
@@ -88,7 +88,7 @@ def test_what_has_no_such_form_is_refused_by_name(tmp_path, saved, words, reason
     assert os.listdir(tmp_path) == ["checkpoint-1"]
 
 
-def test_a_run_on_cards_gets_a_generator_for_each_card(tmp_path):
+def test_a_run_on_accelerators_gets_a_generator_for_each_device(tmp_path):
     class Generator:
         def __setstate__(self, state):
             self.state = state
@@ -104,8 +104,20 @@ def test_a_run_on_cards_gets_a_generator_for_each_card(tmp_path):
     ok(*words, "--format", "unified", "--visible-cards", "3")
     with (tmp_path / "export/rng_state_2.pth").open("rb") as file:
         _, second = WithoutPaddle(file).load()
-    assert [each.state for each in second["cuda"]] == [(card, 2, 40, [98]) for card in range(3)]
+    assert [each.state for each in second["cuda"]] == [(device, 2, 40, [98]) for device in range(3)]
     assert json.loads((tmp_path / "export/trainer_state.json").read_text()) == {"best_model_checkpoint": None}
+
+
+def test_it_says_so_if_the_installed_safetensors_refuses_a_file(tmp_path, monkeypatch):
+    def refuse(path, framework):
+        raise SafetensorError("unknown variant `C64`")
+
+    path = save(tmp_path, 1, files=OF_A_TRAINER)
+    assert ok("export", path, tmp_path / "export")["notes"] == []
+    monkeypatch.setattr("paddle_resume.formats.export.weights.safe_open", refuse)
+    assert ok("export", path, tmp_path / "again")["notes"] == [
+        "The installed safetensors cannot open model.safetensors: unknown variant `C64`."
+    ]
 
 
 def test_it_overwrites_only_when_asked_and_never_a_checkpoint(tmp_path, monkeypatch):
@@ -182,7 +194,7 @@ ends = [list(stopped(folder / "run/checkpoint-2", folder / "to/export", number))
 
 
 def test_memory_stays_near_one_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "CHUNK", 1 << 18)
+    monkeypatch.setattr("paddle_resume.formats.checkpoint.CHUNK", 1 << 18)
     tensors = {f"w{index}": np.full((512, 1024), index, "float32") for index in range(24)}
     a, b = save(tmp_path / "a", 1, tensors, cut=flat), save(tmp_path / "b", 1, tensors, cut=fused)
     for words in (("verify", b, "--finite"), ("diff", a, b), ("export", b, tmp_path / "export", "--dtype", "bf16")):

@@ -19,7 +19,7 @@ from paddle_resume import CheckpointError, DamagedCheckpointError, IncompatibleC
 from paddle_resume.core import manifest, values
 from paddle_resume.core.manifest import BLOCK_SIZE
 from paddle_resume.core.pieces import Piece
-from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats import NATIVE
 from tests.kit.files import flip_bit
 from tests.kit.manifests import junk, mutated, signed
 from tests.kit.stores import save
@@ -37,7 +37,7 @@ CONTENTS = [(Piece("model", name, dtype, array.shape), array) for name, (dtype, 
 
 
 def test_we_and_the_safetensors_library_read_what_was_written(tmp_path):
-    checkpoint = Checkpoint(save(tmp_path, 1, 1, CONTENTS))
+    checkpoint = NATIVE.open(save(tmp_path, 1, 1, CONTENTS))
     theirs = load_file(next(checkpoint.path.glob("model-*")))
     for piece, array in CONTENTS:
         np.testing.assert_array_equal(theirs[piece.name], array, strict=True)
@@ -50,14 +50,14 @@ def test_a_flipped_bit_is_found_in_the_block_that_holds_it(tmp_path, position):
     flip_bit(path, position)
     start = position % path.stat().st_size // BLOCK_SIZE * BLOCK_SIZE
     with pytest.raises(DamagedCheckpointError, match=f"{path.name} does not match its checksum in bytes {start} "):
-        Checkpoint(path.parent).read(CONTENTS[1][0])
+        NATIVE.open(path.parent).read(CONTENTS[1][0])
 
 
 def test_a_range_is_read_without_the_rest_of_its_file(tmp_path):
     path = next(save(tmp_path, 1, 1, CONTENTS).glob("model-*"))
     flip_bit(path, BLOCK_SIZE + 1)
     piece = msgspec.structs.replace(CONTENTS[1][0], span=(5, 9))
-    assert Checkpoint(path.parent).read(piece).view(np.float32).tolist() == [5, 6, 7, 8]
+    assert NATIVE.open(path.parent).read(piece).view(np.float32).tolist() == [5, 6, 7, 8]
 
 
 @pytest.fixture(scope="module")

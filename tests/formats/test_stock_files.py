@@ -18,10 +18,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpies
 from safetensors.numpy import save
 
-from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError
-from paddle_resume.formats.stock import contents, description, flags, pickles, values
-from paddle_resume.formats.stock.file_names import TRAINING_ARGS
-from paddle_resume.formats.stock_checkpoint import check_stock, open_stock
+from paddle_resume import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError
+from paddle_resume.formats import STOCK, WEIGHTS
+from paddle_resume.formats.stock import pickles, values
 
 pytestmark = pytest.mark.quick
 
@@ -46,8 +45,8 @@ def folder_of(files):
         yield Path(folder)
 
 
-def read_all(folder, **options):
-    checkpoint = open_stock(folder, **options)
+def read_all(folder):
+    checkpoint = STOCK.open(folder)
     pieces = [piece.whole() for section in ("model", "optimizer") for piece in checkpoint.pieces(section)]
     return {str(piece.key): (piece.shape, checkpoint.read(piece).tobytes()) for piece in pieces}
 
@@ -86,7 +85,7 @@ def sharded(names=("w", "w_scale"), keys=("w_moment1_0", "w_scale_moment1_0")):
 def test_slices_are_joined_without_their_padding_even_if_one_name_starts_another():
     with folder_of(sharded()) as folder:
         found = read_all(folder)
-        assert values.state_dict(folder / "scheduler.pdparams") == {"last_epoch": 2, "last_lr": 0.5}
+        assert STOCK.open(folder).read_state()["scheduler"] == [{"last_epoch": 2, "last_lr": 0.5}]
     assert found["a/moment1"] == ((2, 3), np.arange(6, dtype="f4").tobytes())
     assert found["b/moment1"] == ((3,), np.arange(3, dtype="f4").tobytes())
 
@@ -100,7 +99,7 @@ def test_slices_are_joined_without_their_padding_even_if_one_name_starts_another
 )
 def test_a_doubtful_name_is_refused(options, words):
     with folder_of(sharded(**options)) as folder, pytest.raises(IncompatibleCheckpointError, match=words):
-        open_stock(folder)
+        STOCK.open(folder)
 
 
 def indexed(file="model-00001-of-00001.safetensors"):
@@ -111,7 +110,7 @@ def indexed(file="model-00001-of-00001.safetensors"):
 @pytest.mark.parametrize("file", ["../model.safetensors", "/model.safetensors", ".."])
 def test_an_index_names_no_file_outside_its_folder(file):
     with folder_of(indexed(file)) as folder, pytest.raises(DamagedCheckpointError, match="outside its folder"):
-        open_stock(folder)
+        STOCK.open(folder)
 
 
 @given(st.sampled_from([sharded(), indexed()]), st.data(), st.binary(max_size=3), st.booleans())
@@ -120,22 +119,22 @@ def test_any_bytes_anywhere_are_read_or_get_an_error_that_names_the_folder(files
     at = data.draw(st.integers(0, len(files[name]) - 1))
     spoilt = files[name][:at] + noise + files[name][at + len(noise) :] * (not cut)
     with folder_of(files | {name: spoilt}) as folder:
-        assert description.describe(folder).path == folder
-        for action in (read_all, check_stock):
-            try:
-                action(folder)
-                outcome = folder
-            except CheckpointError as error:
-                outcome = error
-            assert str(folder) in str(outcome)
+        assert STOCK.describe(folder).path == folder
+        assert [fault for fault in STOCK.verify(folder).faults if str(folder) not in fault.problem] == []
+        try:
+            read_all(folder)
+            outcome = folder
+        except CheckpointError as error:
+            outcome = error
+        assert str(folder) in str(outcome)
 
 
 def test_values_that_would_exhaust_the_reader_are_not_followed(tmp_path):
     wide = [0]
     for _ in range(12):
         wide = [wide] * 100
-    (tmp_path / TRAINING_ARGS).write_bytes(pickle.dumps(SimpleNamespace(wide=wide, seed=3)))
-    assert flags.read(tmp_path) == {"wide": "<list>", "seed": 3}
+    (tmp_path / "training_args.bin").write_bytes(pickle.dumps(SimpleNamespace(wide=wide, seed=3)))
+    assert values.read_flags(tmp_path) == {"wide": "<list>", "seed": 3}
     deep_key = pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 200_000 + pickle.NONE + pickle.SETITEM + pickle.STOP
     (tmp_path / "deep").write_bytes(deep_key)
     assert pickles.load(tmp_path / "deep") == {}
@@ -146,7 +145,7 @@ def test_a_pickle_is_listed_without_being_held_in_memory(tmp_path):
     path.write_bytes(pickle.dumps({"w": np.zeros(4 << 20, "f4")}, 4))
     tracemalloc.start()
     try:
-        assert contents.read(path).arrays["w"].nbytes == 16 << 20
+        assert [each.bytes for each in WEIGHTS.list_contents(tmp_path).tensors] == [16 << 20]
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
@@ -163,8 +162,8 @@ class ByName(enum.Enum):
 
 def test_a_member_of_an_enum_may_be_pickled_by_name():
     arguments = SimpleNamespace(sharding=[ByName.FULL_SHARD], save_strategy=ByName.EPOCH)
-    with folder_of({TRAINING_ARGS: pickle.dumps(arguments)}) as folder:
-        assert flags.read(folder) == {"sharding": ["stage3"], "save_strategy": "epoch"}
+    with folder_of({"training_args.bin": pickle.dumps(arguments)}) as folder:
+        assert values.read_flags(folder) == {"sharding": ["stage3"], "save_strategy": "epoch"}
 
 
 class GeneratorState:
@@ -175,9 +174,9 @@ class GeneratorState:
         return 0, 42, self.offset, [1, 2]
 
 
-def test_of_the_cards_that_a_rank_saw_it_goes_on_with_the_one_that_it_drew_from():
-    cards = [GeneratorState(offset) for offset in (0, 0, 4000, 0)]
-    saved = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": cards[0], "cuda": cards}
+def test_of_the_devices_that_a_rank_saw_it_goes_on_with_the_one_that_it_drew_from():
+    devices = [GeneratorState(offset) for offset in (0, 0, 4000, 0)]
+    saved = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": devices[0], "cuda": devices}
     data = pickle.dumps(saved, protocol=3).replace(__name__.encode(), b"paddle.base.libpaddle")
     with folder_of({"rng_state.pth": data}) as folder:
-        assert values.generators(folder, 1, "gpu")[0]["paddle/gpu"] == (42, 4000, bytes([1, 2]))
+        assert values.read_generators(folder, 1, "gpu")[0]["paddle/gpu"] == (42, 4000, bytes([1, 2]))

@@ -9,8 +9,8 @@ import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from safetensors.numpy import load_file
 
-from paddle_resume import DamagedCheckpointError, declare_split, get_last_checkpoint
-from paddle_resume.formats.stock_checkpoint import check_stock, open_stock
+from paddle_resume import DamagedCheckpointError, declare_split, get_last_checkpoint, open_checkpoint
+from paddle_resume.formats import STOCK
 from tests.kit import command, data, llms, models, runs
 from tests.kit.forks import attempt
 from tests.kit.layouts import LAYOUTS, on_layout, whole
@@ -229,12 +229,11 @@ def test_a_folder_without_all_of_any_file_that_a_resume_reads_is_half_written(fo
             continue
         for length in (0, len(content) // 2, len(content.rstrip()) - 1):
             path.write_bytes(content[:length])
-            with pytest.raises(DamagedCheckpointError, match=path.name):
-                check_stock(folder, thoroughly=False)
+            assert isinstance(fault := STOCK.describe(folder).fault, DamagedCheckpointError)
+            assert path.name in str(fault)
         if path.suffix in (".pdparams", ".pdopt", ".safetensors"):
             path.unlink()
-            with pytest.raises(DamagedCheckpointError):
-                check_stock(folder, thoroughly=False)
+            assert isinstance(STOCK.describe(folder).fault, DamagedCheckpointError)
         path.write_bytes(content)
 
 
@@ -262,8 +261,5 @@ def test_an_export_never_replaces_a_stock_checkpoint(found, tmp_path):
 
 @pytest.mark.parametrize("key", [("stage 3", "default"), ("stage 1", "ShardingIO"), ("tensor", "unified")])
 def test_whole_tensors_can_be_read_without_a_model(found, key):
-    checkpoint = open_stock(saved_in(found["folder"], *key))
-    pieces = {str(piece.key): piece.whole() for piece in checkpoint.pieces("model") + checkpoint.pieces("optimizer")}
-    expected = whole(found[key], SAVED_AT)
-    read = {name: checkpoint.read(pieces[name]).view("float32").reshape(pieces[name].shape) for name in expected}
-    runs.assert_same_tensors(read, expected)
+    checkpoint, expected = open_checkpoint(saved_in(found["folder"], *key)), whole(found[key], SAVED_AT)
+    runs.assert_same_tensors({name: checkpoint.read(name) for name in expected}, expected)

@@ -1,3 +1,5 @@
+"""This module damages a checkpoint's files, and reads them without our own reader."""
+
 from safetensors.numpy import load_file
 
 
@@ -8,7 +10,7 @@ def flip_bit(path, position, bit=0):
 
 
 def saved_tensors(checkpoint):
-    """Through the safetensors library, and failing if any tensor is there twice, but for each node's weights."""
+    """Read all tensors with the safetensors library. None may be there twice, but for each node's weights."""
     files = [*checkpoint.glob("model-*"), *checkpoint.glob("optimizer-*")]
     pairs = [pair for file in files for pair in load_file(file).items()]
     spare = list(checkpoint.glob("model-*"))[1:] if list(checkpoint.glob("manifest-*")) else []

@@ -1,4 +1,4 @@
-"""Manifests that are wrong, and yet have the right checksum."""
+"""This module makes manifests that are wrong, and yet have the right checksum."""
 
 import json
 

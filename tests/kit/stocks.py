@@ -1,4 +1,4 @@
-"""Runs that begin under the stock Trainer, and go on under ours."""
+"""This module makes runs that begin under the stock Trainer, and go on under ours."""
 
 import contextlib
 from functools import partial
@@ -32,7 +32,7 @@ class PretrainedHalf(transformers.PretrainedModel):
 
 
 def train(out, layout, source=None, **options):
-    """The stock Trainer's run, or ours from `source`. The result has this rank's state at the start and each save."""
+    """Run the stock Trainer, or ours from `source`. The result has this rank's state at the start and each save."""
 
     class Keep(stock.TrainerCallback):
         def on_train_begin(self, args, state, control, **kwargs):
@@ -53,7 +53,7 @@ def train(out, layout, source=None, **options):
 
 
 def assert_goes_on(resumed, unbroken, step):
-    """The same batches, rates and losses from `step` on."""
+    """Assert that both runs have the same batches, rates and losses from `step` on."""
     assert resumed.first_step == step
     assert resumed.batches == [batch for batch in unbroken.batches if batch[0] >= step]
     assert resumed.steps == [entry for entry in unbroken.steps if entry[0] > step]
@@ -62,7 +62,7 @@ def assert_goes_on(resumed, unbroken, step):
 
 @contextlib.contextmanager
 def generated_names(*, shifted=False):
-    """Those of a new process. If `shifted`, each linear layer gets the name that the next one had there."""
+    """Generate parameter names as a new process does. If `shifted`, each linear layer gets the next one's name."""
     with paddle.utils.unique_name.guard():
         for kind in ("linear", "column_parallel_lo_ra_linear") * shifted:
             paddle.utils.unique_name.generate(kind)

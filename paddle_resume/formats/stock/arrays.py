@@ -1,4 +1,4 @@
-"""Where an array lies in a stock file. Nothing is read until it is asked for."""
+"""This module records where an array lies in one of PaddleNLP's files, so that it is read only when asked for."""
 
 import contextlib
 import json
@@ -7,13 +7,17 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
-from paddle_resume.core.pieces import ITEM_SIZES, MAX_DIMENSIONS, Shape
+import numpy as np
+
+from paddle_resume.core.pieces import ITEM_SIZES, MAX_DIMENSIONS, Bytes, Shape
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 
 _MAX_HEADER_BYTES = 100 << 20  # as in the safetensors library
 
 
 class Array(NamedTuple):
+    """The type and the shape of an array, and the place of its bytes."""
+
     dtype: str  # a key of ITEM_SIZES
     shape: Shape
     file: str
@@ -30,8 +34,8 @@ class Array(NamedTuple):
         return self.size * ITEM_SIZES[self.dtype]
 
 
-def checked(array: Array, nbytes: int) -> Array:
-    """`array`, if it is well formed and takes just `nbytes`."""
+def validate(array: Array, nbytes: int) -> Array:
+    """Return `array` if it is well formed and takes exactly `nbytes`. Raise `ValueError` otherwise."""
     if len(array.shape) > MAX_DIMENSIONS or any(type(size) is not int or not 0 <= size < 2**62 for size in array.shape):
         raise ValueError("an array has no valid shape")
     if array.dtype not in ITEM_SIZES or array.nbytes != nbytes:
@@ -41,7 +45,7 @@ def checked(array: Array, nbytes: int) -> Array:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Whatever goes wrong in the block is damage to `path`. No parser has one exception for a bad file."""
+    """Report any error in the block as damage to `path`, since no parser has a single exception for a bad file."""
     try:
         # Opening a pipe would block.
         if not path.is_file():
@@ -54,7 +58,25 @@ def parsing(path: Path) -> Iterator[None]:
         raise DamagedCheckpointError(f"{path} cannot be read: {reason}.") from error
 
 
-def in_safetensors(path: Path) -> dict[str, Array]:
+def read_into(path: Path, offset: int, out: Bytes) -> None:
+    """Fill `out` with the bytes of a file from `offset` on."""
+    with parsing(path), path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(out.data) != out.size:
+            raise EOFError
+
+
+def read_array(folder: Path, array: Array) -> Bytes:
+    """Return all the bytes of an array, with the last axis changing fastest."""
+    with parsing(folder / array.file), (folder / array.file).open("rb") as file:
+        file.seek(array.offset)
+        data = file.read(array.nbytes) if array.inline is None else array.inline
+        items = np.frombuffer(data, f"u{ITEM_SIZES[array.dtype]}")
+        return items.reshape(array.shape, order="F" if array.transposed else "C").flatten().view(np.uint8)
+
+
+def read_safetensors_header(path: Path) -> dict[str, Array]:
+    """Return the arrays of a safetensors file. The library gives no offsets, and cannot say that a file is short."""
     with parsing(path), path.open("rb") as file:
         size, length = path.stat().st_size, int.from_bytes(file.read(8), "little")
         if 8 + length > size:
@@ -70,7 +92,7 @@ def in_safetensors(path: Path) -> dict[str, Array]:
                 raise ValueError(f"{name} does not start where the tensor before it ends")
             # Paddle hands bfloat16 to numpy as uint16.
             dtype = "BF16" if entry["dtype"] == "U16" else entry["dtype"]
-            arrays[name] = checked(Array(dtype, tuple(entry["shape"]), path.name, 8 + length + end), stop - end)
+            arrays[name] = validate(Array(dtype, tuple(entry["shape"]), path.name, 8 + length + end), stop - end)
             end = stop
         if 8 + length + end > size:
             raise EOFError

@@ -1,24 +1,87 @@
-"""Which files of a stock folder hold tensors, and which rank wrote each."""
+"""This module knows what PaddleNLP calls its files, which of them hold tensors, and which rank wrote each."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from paddle_resume.errors import DamagedCheckpointError, listed
+import msgspec
+
+from paddle_resume.core.manifest import Count
+from paddle_resume.core.pieces import MAX_DIMENSIONS
+from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.formats.stock.arrays import parsing
-from paddle_resume.formats.stock.file_names import LORA_CONFIG
+
+TRAINER_STATE = "trainer_state.json"
+TRAINING_ARGS = "training_args.bin"
+SCHEDULER = "scheduler.pdparams"
+SCALER = "scaler.pdparams"
+LORA_CONFIG = "lora_config.json"
+MODEL_META = "model_meta.json"
+EXPORTED = "exported.txt"  # marks an export of ours, and names the data order that its run had
+GENERATORS = re.compile(r"rng_state(?:_([1-9][0-9]{0,5}))?\.pth")
 
 ADAPTERS = ("peft_model", *(f"{kind}_model_state" for kind in ("lora", "vera", "lokr", "prefix")))
-MODELS = ("model", "model_state")
+_MODELS = ("model", "model_state")
 _SUFFIX = r"(?:\.(?=[a-z])(?:tp([0-9]{2,4})_?)?(?:pp([0-9]{2,4})_?)?(?:shard([0-9]{2,4})_?)?(?:moe([0-9]{2,4}))?)?"
 
+WEIGHTS_ONLY_ADVICE = (
+    "To start a new run from its weights, open it with from_pretrained, "
+    "or pass its path together with --ignore_load_lr_and_optim true."
+)
 
-class Seat(NamedTuple):
-    """What a file's name says of its rank. On an axis that it does not name, the file speaks for all ranks."""
+
+def generators_name(world_size: int) -> str:
+    return "rng_state.pth" if world_size == 1 else f"rng_state_{world_size}.pth"
+
+
+def list_names(folder: Path) -> set[str]:
+    """Return the names in a folder that must exist."""
+    try:
+        return set(os.listdir(folder))
+    except (OSError, ValueError) as error:
+        raise DamagedCheckpointError(f"{folder} cannot be listed: {error}.") from error
+
+
+def _has(folder: Path, *patterns: str) -> bool:
+    try:
+        return any(any(folder.glob(pattern)) for pattern in patterns)
+    except (OSError, ValueError):
+        return False
+
+
+def has_weights(folder: Path) -> bool:
+    return _has(folder, "*model*.pdparams", "*model*.safetensors", "master_weights*.safetensors")
+
+
+def has_more_than_weights(folder: Path) -> bool:
+    """Return True if the stock Trainer was saving a checkpoint here. save_model and save_state write no such file."""
+    return _has(folder, "rng_state*.pth", "optimizer*.pdopt", "optimizer*.safetensors")
+
+
+def refuse_paddleformers(folder: Path) -> None:
+    """Raise if PaddleFormers' Trainer saved here. Passing over such a checkpoint would start a long run afresh."""
+    if _has(folder, "trainer_state.bin"):
+        raise IncompatibleCheckpointError(
+            f"{folder} was saved by PaddleFormers' own Trainer, whose checkpoints paddle_resume cannot resume. "
+            "Finish that run with the stock Trainer, or load its weights with from_pretrained and start a new run "
+            "in another output_dir."
+        )
+
+
+def only_weights(folder: Path) -> IncompatibleCheckpointError:
+    """Return the error for a resume from a folder that has no optimizer state."""
+    return IncompatibleCheckpointError(
+        f"{folder} holds only weights, and no optimizer state to resume from. {WEIGHTS_ONLY_ADVICE}"
+    )
+
+
+class Coordinates(NamedTuple):
+    """The ranks that a file's name gives on each parallel axis. None means that the file is for all ranks of it."""
 
     tp: int | None = None
     pp: int | None = None
@@ -30,54 +93,56 @@ class Seat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family:
-    """The files that hold one kind of state between them."""
+class FileGroup:
+    """The files that hold one kind of state between them: the weights, the optimizer's, or the master weights."""
 
     stem: str
-    seats: dict[str, Seat]  # by the name of the file
-    index: Mapping[str, str] | None = None  # which file holds which tensor, if an index says so
+    files: dict[str, Coordinates]
+    index: Mapping[str, str] | None = None  # the file of each tensor, if the group has an index
     promises_masters: bool = False  # the index says that master weights were saved too
 
     @property
     def is_pickled(self) -> bool:
-        return not any(name.endswith(".safetensors") for name in self.seats)
+        return not any(name.endswith(".safetensors") for name in self.files)
 
     def degree(self, axis: str) -> int:
-        return 1 + max((getattr(seat, axis) or 0 for seat in self.seats.values()), default=0)
+        """Return the number of ranks on an axis, as far as the files' names show."""
+        return 1 + max((getattr(coords, axis) or 0 for coords in self.files.values()), default=0)
 
-    def absent(self, degrees: Mapping[str, int]) -> list[str]:
-        """The files of other ranks that belong with these."""
-        first, first_seat = next(iter(self.seats.items()))
+    def find_missing(self, degrees: Mapping[str, int]) -> list[str]:
+        """Return the names of the files that other ranks should have written beside these."""
+        first, first_coords = next(iter(self.files.items()))
         axes = [
             [None] if rank is None else range(max(degrees.get(axis, 1), self.degree(axis)))
-            for axis, rank in first_seat._asdict().items()
+            for axis, rank in first_coords._asdict().items()
         ]
-        present, absent = set(self.seats.values()), []
-        for seat in map(Seat._make, product(*axes)):
-            if seat not in present:
-                absent.append(f"{self.stem}.{seat}{Path(first).suffix}")
-            if len(absent) > 1000:  # the degrees come from the checkpoint
+        present, missing = set(self.files.values()), []
+        for coords in map(Coordinates._make, product(*axes)):
+            if coords not in present:
+                missing.append(f"{self.stem}.{coords}{Path(first).suffix}")
+            if len(missing) > 1000:  # the degrees come from the checkpoint, and may be huge
                 break
-        return absent
+        return missing
 
 
-def find(folder: Path, names: Collection[str], *stems: str) -> Family | None:
-    """The first family that the folder holds. `names` are the folder's contents."""
+def find_group(folder: Path, names: Collection[str], *stems: str) -> FileGroup | None:
+    """Return the files of the first stem that has any. `names` are the folder's contents."""
     for stem, extension in product(stems, ("safetensors", "pdparams", "pdopt")):
-        if (index := f"{stem}.{extension}.index.json") in names and (family := _indexed(folder / index, stem)):
-            return family
+        if (index := f"{stem}.{extension}.index.json") in names and (group := _read_index(folder / index, stem)):
+            return group
         pattern = re.compile(rf"{stem}{_SUFFIX}\.{extension}")
         matches = filter(None, map(pattern.fullmatch, sorted(names)))
-        if seats := {match[0]: Seat(*(int(rank) if rank else None for rank in match.groups())) for match in matches}:
-            if len({tuple(rank is None for rank in seat) for seat in seats.values()}) > 1:
-                raise DamagedCheckpointError(f"{folder} mixes the files of two layouts: {listed(seats)}.")
-            return Family(stem, seats)
+        files = {match[0]: Coordinates(*(int(rank) if rank else None for rank in match.groups())) for match in matches}
+        if len({tuple(rank is None for rank in coords) for coords in files.values()}) > 1:
+            raise DamagedCheckpointError(f"{folder} mixes the files of two layouts: {listed(files)}.")
+        if files:
+            return FileGroup(stem, files)
         if any(re.fullmatch(rf"{stem}-[0-9]+-of-[0-9]+\.{extension}", name) for name in names):
             raise DamagedCheckpointError(f"{folder / index} is missing.")
     return None
 
 
-def _indexed(path: Path, stem: str) -> Family | None:
+def _read_index(path: Path, stem: str) -> FileGroup | None:
     with parsing(path):
         index = json.loads(path.read_bytes())
         # With ignore_merge_optimizer, an index may say no more than how the state is quantized.
@@ -86,11 +151,36 @@ def _indexed(path: Path, stem: str) -> Family | None:
         names = sorted(set(holders.values()))
         if outside := [name for name in names if Path(name).name != name or name in ("", "..")]:
             raise DamagedCheckpointError(f"{path} names files outside its folder: {listed(outside)}.")
-        return Family(stem, dict.fromkeys(names, Seat()), holders, bool(index.get("master_weights")))
+        return FileGroup(stem, dict.fromkeys(names, Coordinates()), holders, bool(index.get("master_weights")))
 
 
-def weights(folder: Path, names: Collection[str], *, adapter: bool | None = None) -> Family | None:
-    """The model's files or its adapter's. By default, the adapter's if there are any."""
+def find_weights(folder: Path, names: Collection[str], *, adapter: bool | None = None) -> FileGroup | None:
+    """Return the model's files or its adapter's. By default, prefer the adapter's."""
     # With skip_save_model_weight, an adapter's master weights go by the name of a model's weights.
     is_adapters = adapter is None or LORA_CONFIG in names
-    return find(folder, names, *(MODELS if adapter is False else ADAPTERS + MODELS * is_adapters))
+    return find_group(folder, names, *(_MODELS if adapter is False else ADAPTERS + _MODELS * is_adapters))
+
+
+def list_tensor_files(folder: Path) -> list[tuple[Path, str, FileGroup]]:
+    """Return each tensor file of the folder, with its section ("model" or "optimizer") and its group."""
+    names = list_names(folder)
+    groups = [("model", find_weights(folder, names))]
+    groups += [("optimizer", find_group(folder, names, stem)) for stem in ("optimizer", "master_weights")]
+    return [(folder / name, section, group) for section, group in groups if group for name in group.files]
+
+
+class PartMeta(msgspec.Struct):
+    """What model_meta.json says of the part of the model on one tensor and pipeline rank."""
+
+    structure_name_mapping: dict[str, str] = {}
+    param_meta: dict[str, tuple[Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)], Any, Any]] = {}
+
+
+class _ModelMeta(msgspec.Struct):
+    sharding_metas: dict[str, PartMeta] = {}
+
+
+def read_model_meta(folder: Path) -> dict[str, PartMeta]:
+    """Return the entries of model_meta.json, which --save_sharded_model writes. A key reads like "tp00_pp01"."""
+    with parsing(folder / MODEL_META):
+        return msgspec.json.decode((folder / MODEL_META).read_bytes(), type=_ModelMeta).sharding_metas

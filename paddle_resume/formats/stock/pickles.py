@@ -1,4 +1,4 @@
-"""Reading what paddle.save wrote, so that a stranger's file runs no code and a large one takes no memory.
+"""This module reads what paddle.save wrote, so that an untrusted file runs no code and a large one takes no memory.
 
 Nothing that a pickle names is imported or called. Arrays become records of where their bytes lie.
 """
@@ -13,7 +13,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any, ClassVar
 
-from paddle_resume.formats.stock.arrays import Array, checked, parsing
+from paddle_resume.formats.stock.arrays import Array, parsing, validate
 
 NAME_TABLE = "StructuredToParameterName@@"  # the key under which paddle.save adds the generated names
 
@@ -47,14 +47,14 @@ _UNUSED = (
 
 @dataclass(frozen=True)
 class Extent:
-    """Bytes that were left in the file."""
+    """The place of a bytes object that was skipped, and not read."""
 
     offset: int
     length: int
 
 
-class Inert:
-    """Stands in for a class or a function, and for whatever calling it would have made."""
+class Placeholder:
+    """A stand-in for a class or a function that a pickle names, and for whatever calling it would have made."""
 
     def __init__(self, name: str, arguments: tuple[Any, ...] = ()) -> None:
         self.name = name
@@ -65,14 +65,16 @@ class Inert:
         return f"<{self.name.rpartition('.')[2]}>"
 
     def extend(self, items: object) -> None:
-        """A subclass of list is filled this way."""
+        """Ignore the items with which pickle fills a subclass of list."""
 
     append = extend
 
 
 def _skips(length: str) -> Callable[["_Unpickler"], None]:
+    """Return the handler of an opcode for bytes, whose length has the given `struct` format."""
+
     def skip(self: "_Unpickler") -> None:
-        (count,) = struct.unpack(length, self.exactly(struct.calcsize(length)))
+        (count,) = struct.unpack(length, self.read_exactly(struct.calcsize(length)))
         if (start := self.file.tell()) + count > self.size:
             raise EOFError
         self.file.seek(start + count)
@@ -82,7 +84,10 @@ def _skips(length: str) -> Callable[["_Unpickler"], None]:
 
 
 class _Unpickler(pickle._Unpickler):
-    """The unpickler in C has no hooks for this, and would allocate whatever a damaged length or index asks for."""
+    """An unpickler that calls nothing and skips the bytes of arrays.
+
+    It extends the one in Python. The one in C has no hooks, and allocates whatever a damaged length asks for.
+    """
 
     stack: list[Any]
     pop_mark: Callable[[], list[Any]]
@@ -90,27 +95,27 @@ class _Unpickler(pickle._Unpickler):
     def __init__(self, file: BufferedReader, *, any_class: bool) -> None:
         super().__init__(file, encoding="latin1")
         self.file, self.size, self._any_class = file, os.fstat(file.fileno()).st_size, any_class
-        self._file_read = self.exactly
+        self._file_read = self.read_exactly
 
-    def exactly(self, count: int) -> bytes:
+    def read_exactly(self, count: int) -> bytes:
         if count > self.size or len(data := self.file.read(count)) < count:
             raise EOFError
         return data
 
-    def find_class(self, module: str, name: str) -> Inert:
+    def find_class(self, module: str, name: str) -> Placeholder:
         full = f"{module}.{name}".replace("__builtin__.", "builtins.")
         if not (self._any_class or full in _ALLOWED or full == GENERATOR):
             raise pickle.UnpicklingError(f"it asks for {full}, which is not an array")
-        return Inert(full)
+        return Placeholder(full)
 
     def _frame(self) -> None:
         # Frames only group instructions. Without their buffer, the file's position is that of the next one.
-        self.exactly(8)
+        self.read_exactly(8)
 
     def _mark(self) -> None:
         # A generator's state is a list of thousands of bytes, and a file holds several for each rank.
         if self.stack and type(self.stack[-1]) is list and (run := _SMALL_NUMBERS.match(self.file.peek(2048))):
-            self.stack[-1].extend(self.exactly(run.end())[1::2])
+            self.stack[-1].extend(self.read_exactly(run.end())[1::2])
         else:
             _STANDARD[pickle.MARK[0]](self)
 
@@ -126,7 +131,7 @@ class _Unpickler(pickle._Unpickler):
             case "_codecs.encode", (str(text), "latin1"):
                 self.stack.append(text.encode("latin1"))
             case name, tuple():
-                self.stack.append(Inert(name, arguments))
+                self.stack.append(Placeholder(name, arguments))
             case _:
                 raise pickle.UnpicklingError("a call has no arguments")
 
@@ -136,7 +141,7 @@ class _Unpickler(pickle._Unpickler):
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if isinstance(target := self.stack[-1], Inert):
+        if isinstance(target := self.stack[-1], Placeholder):
             if target.name == GENERATOR:
                 _, seed, offset, engine = state if len(state) != 3 else (*state, [])  # Paddle 2 saves no engine
                 state = int(seed), int(offset), bytes(iter(engine))
@@ -146,7 +151,7 @@ class _Unpickler(pickle._Unpickler):
     def _set(self, items: list[Any]) -> None:
         # Hashing a deeply nested tuple would crash the interpreter.
         pairs = [pair for pair in zip(items[::2], items[1::2], strict=True) if isinstance(pair[0], str | int)]
-        if not isinstance(self.stack[-1], Inert):
+        if not isinstance(self.stack[-1], Placeholder):
             dict.update(self.stack[-1], pairs)
 
     def _set_item(self) -> None:
@@ -180,13 +185,13 @@ class _Unpickler(pickle._Unpickler):
 
 
 def load(path: Path, *, any_class: bool = False) -> Any:
-    """With `any_class`, an object that is not on the allow-list is an `Inert` too, and no error."""
+    """Parse a pickle. A class that is not on the allow-list is an error, or with `any_class` a `Placeholder`."""
     with parsing(path), path.open("rb") as file:
         return _Unpickler(file, any_class=any_class).load()
 
 
 def check_ending(path: Path) -> None:
-    """Notice nearly every truncated pickle without parsing it."""
+    """Raise if a pickle is cut short. It is parsed only if its last bytes are unusual, so a rare cut is missed."""
     with parsing(path), path.open("rb") as file:
         file.seek(max(path.stat().st_size - 3, 0))
         if not file.read().endswith(_ENDINGS):
@@ -194,11 +199,11 @@ def check_ending(path: Path) -> None:
 
 
 def as_array(value: object, file: str) -> Array | None:
-    """The array or numpy scalar that `value` stands for, if it does."""
+    """Return the array or numpy scalar that `value` stands for, or None if it is something else."""
     # paddle.save writes a tensor as an array, or as its generated name and an array.
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
         value = value[1]
-    if not isinstance(value, Inert):
+    if not isinstance(value, Placeholder):
         return None
     if value.name.endswith(".multiarray._reconstruct"):
         _, shape, dtype, transposed, data = value.state
@@ -211,12 +216,12 @@ def as_array(value: object, file: str) -> Array | None:
         raise ValueError("an array is not of a type that tensors have")
     array = Array(_DTYPES[kind], tuple(shape), file, 0, bool(transposed))
     if isinstance(data, bytes):
-        return checked(array._replace(inline=data), len(data))
-    return checked(array._replace(offset=data.offset), data.length)
+        return validate(array._replace(inline=data), len(data))
+    return validate(array._replace(offset=data.offset), data.length)
 
 
-def plain(value: object, path: Path, other: Callable[[Any], Any], most: int = 100_000) -> Any:
-    """A copy of a small value of the file, in which `other` has replaced each array and each `Inert`."""
+def copy_value(value: object, path: Path, other: Callable[[Any], Any], most: int = 100_000) -> Any:
+    """Copy a value of at most `most` items, and replace each array and `Placeholder` by what `other` makes of it."""
 
     def copy(value: Any, depth: int) -> Any:
         nonlocal most
@@ -230,7 +235,7 @@ def plain(value: object, path: Path, other: Callable[[Any], Any], most: int = 10
             return {key: copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(copy(item, depth + 1) for item in value)
-        return other(value) if isinstance(value, Inert | Extent) else value
+        return other(value) if isinstance(value, Placeholder | Extent) else value
 
     with parsing(path):
         return copy(value, 0)

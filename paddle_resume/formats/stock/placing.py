@@ -1,4 +1,4 @@
-"""From the arrays that stock ranks held to pieces of whole tensors."""
+"""This module places the arrays that the stock Trainer's ranks held in whole tensors, and so makes pieces of them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,25 +8,23 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from paddle_resume.core.pieces import COUNTERS, MASTER, TIED, Piece, Shape, joined_shape
-from paddle_resume.core.places import Place, even_cut
-from paddle_resume.core.writes import first_coverage_fault
+from paddle_resume.core.geometry import first_coverage_fault
+from paddle_resume.core.pieces import COUNTERS, MASTER, TIED, Piece, Place, Shape, cut_evenly, joined_shape
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.formats.stock.arrays import Array
-from paddle_resume.formats.stock.contents import Held, refusal
-from paddle_resume.formats.stock.model import Model
-from paddle_resume.formats.stock.tensors import Files, Inventory
+from paddle_resume.formats.stock.description import NeededFiles
+from paddle_resume.formats.stock.tensors import Inventory, Model, RankArray, cannot_resume
 
 _MAY_DRIFT = 1 << 16  # up to this many elements, replicas may be counters or statistics that differ between ranks
 _MOST_PADDING = 4096  # elements for each sharding rank
 
 
 class NotCoveredError(IncompatibleCheckpointError):
-    """The optimizer's files do not hold each element once. Unlike other refusals, it takes no model to see that."""
+    """The optimizer's files do not hold each element once. Unlike other refusals, this one needs no live model."""
 
 
-class Reader(NamedTuple):
-    """The rank that loads, if it has the role that the rank of its number had."""
+class LoadingRank(NamedTuple):
+    """The rank that loads, with its tensor-parallel and expert ranks. It is given only if the layout kept those."""
 
     rank: int
     tp: int
@@ -42,13 +40,16 @@ class _Copy(NamedTuple):
     moe: int | None
 
 
-class Placing:
-    def __init__(self, files: Files, inventory: Inventory, model: Model) -> None:
-        self._folder, self._layout, self._sliced, self._model = files.folder, files.layout, inventory.sliced, model
+class Placement:
+    """Decides where in its whole tensor each array of an inventory belongs."""
+
+    def __init__(self, needed: NeededFiles, inventory: Inventory, model: Model) -> None:
+        self._folder, self._layout = needed.description.path, needed.layout
+        self._sliced, self._model = inventory.sliced, model
         self._shapes = {(self._name(name), tp): shape for (name, tp), shape in inventory.shapes.items()}
-        self._copies: dict[_Copy, dict[str, list[Held]]] = defaultdict(lambda: defaultdict(list))
-        for held, tied in self._untangled(inventory.held):
-            self._copies[_Copy(self._name(held.name), tied, held.seat.tp, held.seat.moe)][held.slot].append(held)
+        self._copies: dict[_Copy, dict[str, list[RankArray]]] = defaultdict(lambda: defaultdict(list))
+        for held, tied in self._resolve_ties(inventory.arrays):
+            self._copies[_Copy(self._name(held.name), tied, held.coords.tp, held.coords.moe)][held.slot].append(held)
         holders = defaultdict(set)
         for copy in self._copies:
             holders[copy.name].add(copy.moe)
@@ -59,12 +60,12 @@ class Placing:
     def _name(self, name: str) -> str:
         return self._model.aliases.get(name, name)
 
-    def _untangled(self, everything: list[Held]) -> Iterator[tuple[Held, bool]]:
-        """Each array that counts, and whether it is of a later stage's copy of a tied weight."""
-        sources: dict[str, dict[tuple[bool, str, int], list[Held]]] = defaultdict(lambda: defaultdict(list))
+    def _resolve_ties(self, everything: list[RankArray]) -> Iterator[tuple[RankArray, bool]]:
+        """Yield each array that counts, and whether it belongs to a later pipeline stage's copy of a tied weight."""
+        sources: dict[str, dict[tuple[bool, str, int], list[RankArray]]] = defaultdict(lambda: defaultdict(list))
         for held in everything:
             name = self._name(held.name)
-            sources[name][held.name != name, held.name, held.seat.pp or 0].append(held)
+            sources[name][held.name != name, held.name, held.coords.pp or 0].append(held)
         for found in sources.values():
             first, *others = (found[source] for source in sorted(found))
             yield from ((held, False) for held in first)
@@ -76,16 +77,19 @@ class Placing:
                 yield from ((held, False) for held in other if held.slot not in slots)
                 slots |= {held.slot for held in other}
 
-    def pieces(self, reader: Reader | None = None) -> list[tuple[Piece, Array]]:
-        """Each piece starts at the start of its array. Of replicas, the first rank's counts, and the reader's own."""
+    def pieces(self, loader: LoadingRank | None = None) -> list[tuple[Piece, Array]]:
+        """Return each piece with the array at whose start it lies. Raise unless they cover each tensor exactly once.
+
+        Of replicas, the first rank's is taken. A small one may differ between ranks, so `loader` also gets its own.
+        """
         common: dict[Piece, Array] = {}
         own: dict[Piece, Array] = {}
         try:
             for copy in sorted(self._copies, key=lambda copy: (copy.moe or 0, copy.tp or 0)):
-                is_own = reader and copy.tp in (None, reader.tp) and copy.moe in (None, reader.moe)
+                is_own = loader and copy.tp in (None, loader.tp) and copy.moe in (None, loader.moe)
                 for piece, array in self._pieces_of(copy):
                     if common.setdefault(piece, array) != array and is_own and prod(piece.shape) <= _MAY_DRIFT:
-                        own[structs.replace(piece, rank=reader and reader.rank)] = array
+                        own[structs.replace(piece, rank=loader and loader.rank)] = array
         except ValueError as error:
             raise DamagedCheckpointError(f"{self._folder} is not valid: {error}.") from error
         # With skip_save_model_weight, or --save_sharded_model under bfloat16, master weights stand for the weights.
@@ -100,9 +104,10 @@ class Placing:
         return [*common.items(), *own.items()]
 
     def _not_covered(self, reason: str) -> NotCoveredError:
-        return NotCoveredError(*refusal(self._folder, reason).args)
+        return NotCoveredError(*cannot_resume(self._folder, reason).args)
 
     def _place(self, copy: _Copy, some: Array) -> Place:
+        """Return the place of a copy in its whole weight. `some` gives the shape if the weight was not saved."""
         name, degree = copy.name, self._layout.tensor_parallel
         merged = self._shapes.get((name, None))
         local = self._shapes.get((name, copy.tp), merged if merged and self._sliced else some.shape)
@@ -112,7 +117,7 @@ class Placing:
         # A tensor that a model does not have is reported as surplus, for which its first part will do.
         whole = self._model.shapes.get(name, local if self._model.shapes else None)
         if whole is not None and (rule := self._model.rules.get(name)):
-            cut = even_cut(rule.axis, whole[rule.axis] // degree, copy.tp, degree, rule.blocks)
+            cut = cut_evenly(rule.axis, whole[rule.axis] // degree, copy.tp, degree, rule.blocks)
             cut_place = replace(place, shape=whole).cut(cut)
             if cut.size == whole[rule.axis] and (local == _local_shape(cut_place) or local == merged == whole):
                 return cut_place
@@ -125,7 +130,7 @@ class Placing:
         place = self._place(copy, max((held[0].array for held in slots.values()), key=lambda array: array.size))
         local = _local_shape(place)
         for slot, shards in slots.items():
-            arrays = [held.array for held in sorted(shards, key=lambda held: held.seat.shard or 0)]
+            arrays = [held.array for held in sorted(shards, key=lambda held: held.coords.shard or 0)]
             first = arrays[0]
             if not slot:
                 yield place.piece("model", first.dtype), first
@@ -143,12 +148,10 @@ class Placing:
                 yield place.summary(first.dtype, first.shape, slot, place.shard(None)), first
 
     def _slices(self, place: Place, slot: str, arrays: list[Array]) -> Iterator[tuple[Piece, Array]]:
-        """The sharding ranks hold a flat, padded tensor in their order."""
+        """Yield the pieces of a flat, padded tensor, of which the sharding ranks hold a slice each in their order."""
         size, total, start = prod(_local_shape(place)), sum(array.size for array in arrays), 0
-        if (
-            any(len(array.shape) != 1 for array in arrays)
-            or not 0 <= total - size < _MOST_PADDING * self._layout.sharding
-        ):
+        is_flat = all(len(array.shape) == 1 for array in arrays)
+        if not (is_flat and 0 <= total - size < _MOST_PADDING * self._layout.sharding):
             raise self._not_covered(f"the slices of {place.name}/{slot} do not add up to its {size} elements")
         for array in arrays:
             if (stop := min(start + array.size, size)) > start:

@@ -1,46 +1,102 @@
-"""The small state of a stock checkpoint: the scheduler, the loss scaler and the random generators."""
+"""This module reads the small pickles of a stock checkpoint: its flags, scheduler, loss scaler and generators."""
 
 import math
 import os
 import random
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from paddle_resume.core.pieces import ITEM_SIZES
-from paddle_resume.formats.stock import file_names, pickles
-from paddle_resume.formats.stock.arrays import Array, parsing
+from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.formats.stock import files, pickles
+from paddle_resume.formats.stock.arrays import Array, parsing, read_array
+from paddle_resume.formats.stock.pickles import Placeholder
 
-_NUMBERS = {"BOOL": "?", "I32": "i4", "I64": "i8", "F32": "f4", "F64": "f8"}
 TRACKER = "hybrid_parallel_rng_state_tracker"
 
-
-def array_bytes(folder: Path, array: Array) -> NDArray[np.uint8]:
-    """All of an array, with the last axis changing fastest."""
-    with parsing(folder / array.file), (folder / array.file).open("rb") as file:
-        file.seek(array.offset)
-        data = file.read(array.nbytes) if array.inline is None else array.inline
-        items = np.frombuffer(data, f"u{ITEM_SIZES[array.dtype]}")
-        return items.reshape(array.shape, order="F" if array.transposed else "C").flatten().view(np.uint8)
+_NUMBERS = {"BOOL": "?", "I32": "i4", "I64": "i8", "F32": "f4", "F64": "f8"}
+_STAGES = {"SHARD_OP": "stage1", "SHARD_GRAD_OP": "stage2", "FULL_SHARD": "stage3"}
+_Degree = Annotated[int, msgspec.Meta(le=1 << 20)]
+_Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
 
 
-def _plain(value: object, path: Path) -> Any:
-    def numbers(array: object) -> Any:
-        if not isinstance(array, Array):
-            raise ValueError(f"it holds {array!r} in the place of a number")
-        return array_bytes(path.parent, array).view(_NUMBERS[array.dtype]).reshape(array.shape)[()]
+class _NumericFlags(msgspec.Struct):
+    """The flags that a resume computes with, and the bounds within which it can."""
 
-    return pickles.plain(value, path, numbers)
+    tensor_parallel_degree: _Degree = 1
+    pipeline_parallel_degree: _Degree = 1
+    sharding_parallel_degree: _Degree = 1
+    data_parallel_degree: _Degree = 1
+    sep_parallel_degree: _Degree = 1
+    context_parallel_degree: _Degree = 1
+    dataloader_num_workers: _Degree = 0
+    per_device_train_batch_size: _Size = 1
+    gradient_accumulation_steps: _Size = 1
+    max_steps: float = -1
+    seed: int = 0
 
 
-def state_dict(path: Path) -> dict[str, Any]:
-    """That of a scheduler or a scaler. Empty if there is no such file."""
+def read_flags(folder: Path) -> dict[str, Any]:
+    """Return the flags in training_args.bin as JSON values, or an empty dict if there is no such file."""
+    path = folder / files.TRAINING_ARGS
     if not os.path.lexists(path):
         return {}
     with parsing(path):
-        state = dict(_plain(pickles.load(path), path))
+        # The class is the script's own, and so may be those of its values.
+        saved = pickles.load(path, any_class=True)
+        values = saved.state if isinstance(saved, Placeholder) else saved
+        values = values[0] if isinstance(values, tuple) else values
+        flags = {name: _convert_flag(value, path) for name, value in values.items() if isinstance(name, str)}
+        msgspec.convert(flags, _NumericFlags)
+        return flags
+
+
+def _convert_flag(value: object, path: Path) -> Any:
+    try:
+        return msgspec.to_builtins(pickles.copy_value(value, path, _name_object, most=2000))
+    except DamagedCheckpointError:  # scripts hang all kinds of things on their arguments
+        return f"<{type(value).__name__}>"
+
+
+def _name_object(value: object) -> object:
+    """Return the value of an Enum's member, or the name of any other object's class."""
+    match value:
+        case Placeholder(arguments=(str() | int() as member,), state=None):
+            return member  # of an Enum
+        case Placeholder(name="builtins.getattr", arguments=(Placeholder(), str() as name)):
+            return _STAGES.get(name, name.lower())  # some releases of Python pickle a member by its name
+        case Placeholder():
+            return repr(value)
+    return f"<{type(value).__name__}>"
+
+
+def split_flag(flags: Mapping[str, Any], name: str) -> list[str]:
+    """Return the words of a flag. The stock Trainer leaves it a string or makes it a list, depending on other flags."""
+    value = flags.get(name)
+    text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value or "")
+    return text.replace(",", " ").split()
+
+
+def _with_arrays(value: object, path: Path) -> Any:
+    """Copy a value of the pickle `path`, with its arrays read."""
+
+    def numbers(array: object) -> Any:
+        if not isinstance(array, Array):
+            raise ValueError(f"it holds {array!r} in the place of a number")
+        return read_array(path.parent, array).view(_NUMBERS[array.dtype]).reshape(array.shape)[()]
+
+    return pickles.copy_value(value, path, numbers)
+
+
+def read_state_dict(path: Path) -> dict[str, Any]:
+    """Return the state of a scheduler or a scaler, or an empty dict if there is no such file."""
+    if not os.path.lexists(path):
+        return {}
+    with parsing(path):
+        state = dict(_with_arrays(pickles.load(path), path))
         state.pop(pickles.NAME_TABLE, None)
         for name in state.keys() & {"last_epoch", "last_lr", "scale"}:
             if isinstance(state[name], str) or not math.isfinite(np.asarray(state[name]).item()):
@@ -48,9 +104,9 @@ def state_dict(path: Path) -> dict[str, Any]:
         return state
 
 
-def generators(folder: Path, world_size: int, device: str) -> list[dict[str, Any]]:
-    """Each rank's states, named as in our checkpoints. Empty if they were not saved."""
-    path = folder / file_names.generators(world_size)
+def read_generators(folder: Path, world_size: int, device: str) -> list[dict[str, Any]]:
+    """Return each rank's generator states, named as in our checkpoints, or an empty list if none were saved."""
+    path = folder / files.generators_name(world_size)
     if not os.path.lexists(path):
         return []
     with parsing(path):
@@ -58,22 +114,26 @@ def generators(folder: Path, world_size: int, device: str) -> list[dict[str, Any
         everyone = [saved] if world_size == 1 else saved
         if len(everyone) != world_size:
             raise ValueError(f"it holds the states of {len(everyone)} ranks")
-        return [_of_rank(states, path, device) for states in everyone]
+        return [_convert_generators(states, path, device) for states in everyone]
 
 
-def _of_rank(saved: dict[str, Any], path: Path, device: str) -> dict[str, Any]:
-    kind, key, *rest = _plain(saved["numpy"], path)
-    states = {"python": _plain(saved["python"], path), "numpy": (kind, key.view(np.uint32), *rest)}
+def _convert_generators(saved: dict[str, Any], path: Path, device: str) -> dict[str, Any]:
+    kind, key, *rest = _with_arrays(saved["numpy"], path)
+    states = {"python": _with_arrays(saved["python"], path), "numpy": (kind, key.view(np.uint32), *rest)}
     random.Random().setstate(states["python"])
     np.random.RandomState().set_state(states["numpy"])
     if not 0 <= rest[0] <= len(key):  # numpy would read outside the key
         raise ValueError("the position of numpy's generator is not valid")
-    per_card = {f"tracker/{device}/{name}": cards for name, cards in saved.get(TRACKER, {}).items()}
-    per_card |= {f"paddle/{device}": saved["cuda"], "paddle/cpu": [saved["cpu"]]}
-    for name, cards in per_card.items():
-        # A rank saved the generators of all the cards that it saw, and drew only from its own.
-        generator = max(cards, key=lambda card: card.state[1])
+    per_device = {f"tracker/{device}/{name}": generators for name, generators in saved.get(TRACKER, {}).items()}
+    per_device |= {f"paddle/{device}": saved["cuda"], "paddle/cpu": [saved["cpu"]]}
+    for name, generators in per_device.items():
+        # A rank saved the generators of all the devices that it saw, and drew only from its own.
+        generator = max(generators, key=lambda each: each.state[1])
         if generator.name != pickles.GENERATOR or not all(0 <= number < 2**64 for number in generator.state[:2]):
             raise ValueError(f"{name} is not the state of a generator")
         states[name] = generator.state
     return states
+
+
+generators = read_generators  # TEMP
+state_dict = read_state_dict  # TEMP

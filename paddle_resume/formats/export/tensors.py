@@ -1,21 +1,19 @@
-"""Whole tensors into safetensors files, with the index by which PaddleNLP finds them."""
+"""This module writes whole tensors into safetensors files, with the index by which PaddleNLP finds them."""
 
-import functools
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_resume.core.arrays import Bytes
-from paddle_resume.core.pieces import Key, Piece
+from paddle_resume.core.pieces import Bytes, Key, Piece
 from paddle_resume.errors import UnsupportedError, listed
-from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.base import Advance
+from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, split_into_chunks
 from paddle_resume.formats.tensor_file import Payload, write_tensors
-from paddle_resume.offline import contents
-from paddle_resume.offline.meter import Advance
 
 
 class Tensor(NamedTuple):
@@ -31,7 +29,7 @@ class Tensor(NamedTuple):
 
 
 def refuse_parts(keys: Iterable[Key], path: Path) -> None:
-    """Under its plain name, such a tensor would pass for the whole."""
+    """Raise if any tensor is a shard that has no place in a whole. Under its plain name, it would pass for one."""
     keys = list(keys)
     again = "and resume and save once on the layout that saved it"
     reasons = {
@@ -52,8 +50,8 @@ def size_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.piece.nbytes for tensor in tensors)
 
 
-def sharded(tensors: Sequence[Tensor], most: int) -> list[list[Tensor]]:
-    """A tensor of over `most` bytes gets a file to itself."""
+def split_into_files(tensors: Sequence[Tensor], most: int) -> list[list[Tensor]]:
+    """Group the tensors into files of at most `most` bytes. A larger tensor gets a file to itself."""
     shards: list[list[Tensor]] = [[]]
     size = 0
     for tensor in tensors:
@@ -66,6 +64,8 @@ def sharded(tensors: Sequence[Tensor], most: int) -> list[list[Tensor]]:
 
 
 class TensorWriter:
+    """Copies tensors from a checkpoint to the files of an export, and converts their types on the way."""
+
     def __init__(self, checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
         self._checkpoint, self._folder, self._advance = checkpoint, folder, advance
         self._buffer: Bytes = np.empty(0, np.uint8)
@@ -74,11 +74,10 @@ class TensorWriter:
         if (largest := max((tensor.piece.nbytes for tensor in tensors), default=0)) > self._buffer.size:
             self._buffer = np.empty(largest, np.uint8)
         ordered = sorted(tensors, key=lambda tensor: self._checkpoint.position(tensor.source))
-        write_tensors(
-            self._folder / name, [Payload(each.piece, functools.partial(self._fetch, each)) for each in ordered]
-        )
+        write_tensors(self._folder / name, [Payload(each.piece, partial(self._fetch, each)) for each in ordered])
 
     def write_indexed(self, stem: str, shards: Sequence[Sequence[Tensor]], **more: object) -> None:
+        """Write numbered files and their index. `more` are further entries of the index."""
         places: dict[str, str] = {}
         for number, shard in enumerate(shards, 1):
             name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
@@ -88,11 +87,11 @@ class TensorWriter:
         (self._folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     def _fetch(self, tensor: Tensor) -> Bytes:
-        """Every tensor passes through one buffer, so memory stays at the size of the largest."""
+        """Read one tensor into the buffer that all share, so that memory stays at the size of the largest."""
         data = self._buffer[: tensor.piece.nbytes]
-        rest = data.view(contents.DTYPES[tensor.dtype])
-        for chunk in contents.chunks(tensor.source):
-            count = chunk.nbytes // contents.DTYPES[chunk.dtype].itemsize
+        rest = data.view(DTYPES[tensor.dtype])
+        for chunk in split_into_chunks(tensor.source):
+            count = chunk.nbytes // DTYPES[chunk.dtype].itemsize
             part, rest = rest[:count], rest[count:]
             if chunk.dtype == tensor.dtype:
                 self._checkpoint.read(chunk, part.view(np.uint8))
@@ -102,7 +101,7 @@ class TensorWriter:
         return data
 
     def _convert(self, chunk: Piece, into: NDArray[Any], name: str) -> None:
-        saved = contents.elements(self._checkpoint, chunk)
+        saved = self._checkpoint.read_array(chunk)
         with np.errstate(all="ignore"):
             # There is no direct cast between the two half-precision types.
             into[...] = saved.astype(np.float32) if saved.itemsize == 2 else saved

@@ -1,4 +1,4 @@
-"""The configuration, the tokenizer and whatever else lies beside a checkpoint's tensors."""
+"""This module copies what lies beside a checkpoint's tensors into an export: the configuration, the tokenizer."""
 
 import fnmatch
 import json
@@ -11,11 +11,11 @@ from typing import Any
 
 from paddle_resume.core import names
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
-from paddle_resume.formats.checkpoint import Checkpoint
-from paddle_resume.formats.stock.file_names import CONFIG, LORA_CONFIG, SCALER, SCHEDULER
+from paddle_resume.formats.checkpoint import CONFIG, Checkpoint
+from paddle_resume.formats.stock.files import LORA_CONFIG, SCALER, SCHEDULER
 
 _OTHER_ADAPTERS = {"vera_config.json": "VeRA", "lokr_config.json": "LoKr", "prefix_config.json": "prefix-tuning"}
-# Ours, and tensors that a script saved there, which PaddleNLP might load in place of the export's.
+# These are never copied: our own files, and tensors that a script saved, which PaddleNLP might load in place of ours.
 _NEVER = (
     names.MANIFEST,
     names.DAMAGE_NOTE,
@@ -24,12 +24,14 @@ _NEVER = (
     *(f"{stem}*.safetensors*" for stem in ("model", "peft_model", "optimizer", "master_weights")),
     *("*model_state*.pdparams*", "optimizer*.pdopt", "rng_state*.pth", SCHEDULER, SCALER),
 )
-_OF_THE_LAYOUT = re.compile(
+_LAYOUT_KEYS = re.compile(
     r"\w+_parallel_(degree|size|rank)|virtual_pp_degree|(fuse_)?sequence_parallel(_allreduce)?|tensor_parallel_output"
 )
 
 
 class SideFiles:
+    """The files of a checkpoint that are there for other tools."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder = checkpoint.path
         self._listed = checkpoint.manifest.side_files
@@ -50,7 +52,7 @@ class SideFiles:
         return content
 
     def weights_stem(self) -> str:
-        """What the files of the weights are called. Refuses adapters that cannot be loaded from safetensors."""
+        """Return the start of the weight files' names. Raise for an adapter that cannot be loaded from safetensors."""
         for name, kind in _OTHER_ADAPTERS.items():
             if self.has(name):
                 raise UnsupportedError(
@@ -68,7 +70,7 @@ class SideFiles:
         return "peft_model"
 
     def copy(self, target: Path, *, dtype: str | None = None, without: Collection[str] = ()) -> list[str]:
-        """Returns notes for the user."""
+        """Copy the files to `target`, with the configuration made fit for one process. Return notes for the user."""
 
         def wanted(name: str) -> bool:
             is_tensors = name in self._tensor_files or any(fnmatch.fnmatchcase(name, each) for each in _NEVER)
@@ -77,13 +79,13 @@ class SideFiles:
         if missing := [name for name in filter(wanted, self._listed) if not (self._folder / name).is_file()]:
             raise DamagedCheckpointError(f"{self._folder} lacks {listed(missing)}. Restore that, and export again.")
         links = []
-        for name in self._present(wanted):
+        for name in self._list_files(wanted):
             if self._leads_outside(name):
                 links.append(name)
                 continue
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             if name in (CONFIG, LORA_CONFIG):
-                config = _for_one_process(self.read_json(name)) | ({"dtype": dtype} if dtype else {})
+                config = _drop_layout(self.read_json(name)) | ({"dtype": dtype} if dtype else {})
                 (target / name).write_text(json.dumps(config, indent=2) + "\n")
             else:
                 shutil.copyfile(self._folder / name, target / name)
@@ -92,19 +94,19 @@ class SideFiles:
             notes.append(f"Changed since the save, and taken as they are now: {listed(changed)}.")
         return notes
 
-    def _present(self, wanted: Callable[[str], bool]) -> Iterator[str]:
-        """Scripts add files that the manifest does not know."""
+    def _list_files(self, wanted: Callable[[str], bool]) -> Iterator[str]:
+        """Return the wanted files, with those that a script added and the manifest does not know."""
         found = (Path(folder, name) for folder, _, files in os.walk(self._folder) for name in files)
         added = (path.relative_to(self._folder).as_posix() for path in found if path.is_file())
         return filter(wanted, dict.fromkeys((*self._listed, *added)))
 
     def _leads_outside(self, name: str) -> bool:
-        """A stranger's link must not bring a private file into an export. One that has its checksum is no secret."""
-        vouched = self.has(name) and name not in self._changed
-        return not vouched and not (self._folder / name).resolve().is_relative_to(self._folder.resolve())
+        """Return True for a link that could bring a private file into the export. One that was saved is no secret."""
+        is_as_saved = self.has(name) and name not in self._changed
+        return not is_as_saved and not (self._folder / name).resolve().is_relative_to(self._folder.resolve())
 
 
-def _for_one_process(config: dict[str, Any]) -> dict[str, Any]:
-    """A model of several parts nests their configurations."""
-    kept = {key: value for key, value in config.items() if not _OF_THE_LAYOUT.fullmatch(key)}
-    return {key: _for_one_process(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def _drop_layout(config: dict[str, Any]) -> dict[str, Any]:
+    """Remove the parallel degrees at every level, since a model of several parts nests their configurations."""
+    kept = {key: value for key, value in config.items() if not _LAYOUT_KEYS.fullmatch(key)}
+    return {key: _drop_layout(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -1,1 +1,0 @@
-"""Writing a checkpoint out in PaddleNLP's own formats. No Paddle."""

@@ -1,0 +1,88 @@
+"""This module exports the whole weights of a checkpoint, for from_pretrained."""
+
+import contextlib
+from pathlib import Path
+
+from msgspec.structs import replace
+from safetensors import SafetensorError, safe_open
+
+from paddle_resume.core.pieces import FLOATS, Piece
+from paddle_resume.core.reads import SavedTensors, are_far_apart
+from paddle_resume.errors import listed
+from paddle_resume.formats.base import Meter
+from paddle_resume.formats.checkpoint import CONFIG, DTYPES, Checkpoint, split_into_chunks
+from paddle_resume.formats.export import tensors
+from paddle_resume.formats.export.side_files import SideFiles
+from paddle_resume.formats.export.tensors import Tensor, TensorWriter
+from paddle_resume.formats.stock.files import TRAINER_STATE, TRAINING_ARGS
+
+
+def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | None, shard_size: int) -> list[str]:
+    """Fill `folder`, and return notes for the user. `dtype` is a name like "float32", or None for the saved types."""
+    sides = SideFiles(checkpoint)
+    stem = sides.weights_stem()
+    wholes = checkpoint.whole_tensors()
+    weights = [piece for piece in wholes.values() if piece.section == "model"]
+    tensors.refuse_parts((piece.key for piece in weights), checkpoint.path)
+    code = next((code for code in FLOATS if DTYPES[code].name == dtype), None)
+    saved = SavedTensors(wholes.values())
+    chosen = [_choose_source(piece, code, saved) for piece in weights]
+
+    notes = sides.copy(folder, dtype=dtype, without=(TRAINER_STATE, TRAINING_ARGS))
+    shards = tensors.split_into_files(chosen, shard_size)
+    with meter("Exporting", tensors.size_of(chosen)) as advance:
+        writer = TensorWriter(checkpoint, folder, advance)
+        # An adapter is found only through its index.
+        if len(shards) == 1 and stem == "model":
+            writer.write("model.safetensors", chosen)
+        else:
+            writer.write_indexed(stem, shards)
+    if not sides.has(CONFIG):
+        notes.append("The model has no config.json, so from_pretrained cannot build it. Use set_state_dict.")
+    return notes + find_caveats(checkpoint, folder)
+
+
+def _choose_source(weight: Piece, dtype: str | None, saved: SavedTensors) -> Tensor:
+    """Take a weight that changes its type from its master weight if it has one, as a load does."""
+    if dtype is None or weight.dtype not in FLOATS:
+        return Tensor(weight.name, weight.dtype, weight)
+    return Tensor(weight.name, dtype, saved.source(replace(weight, dtype=dtype)) or weight)
+
+
+def find_caveats(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Return notes on what the weights in `folder` lack of the checkpoint's, and on traps in loading them."""
+    notes = []
+    # from_pretrained needs the safetensors library, which limits a header's size and may not know every type.
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            with contextlib.suppress(OSError):  # it maps the file, which not every file system can
+                safe_open(path, "numpy")
+        except SafetensorError as error:
+            notes.append(f"The installed safetensors cannot open {path.name}: {error}.")
+    pieces = checkpoint.pieces("model")
+    if drifted := dict.fromkeys(piece.name for piece in pieces if piece.rank is not None):
+        notes.append(f"The ranks held different values of {listed(drifted)}. The export has the lowest rank's.")
+    copies = {piece.key: piece.whole() for piece in pieces if piece.key.is_tied_copy and piece.rank is None}
+    if apart := [key.name for key, copy in copies.items() if _is_apart(checkpoint, copy)]:
+        notes.append(
+            f"The pipeline's stages held different values of the tied {listed(apart)}. The export has the first's."
+        )
+    if isinstance(checkpoint.arguments.get("convert_from_hf"), bool):
+        notes.append(
+            "Open this with convert_from_hf=False and load_checkpoint_format=None. By default, PaddleFormers takes "
+            "the weights for Hugging Face's, and loads wrong values with no error."
+        )
+    if any(piece.name.endswith("gate_up_fused_proj.lora_B") for piece in pieces):
+        notes.append(
+            "Load this adapter without tensor parallel. With it, PaddleNLP cuts gate_up_fused_proj.lora_B evenly, "
+            "and not as it cuts the fused weight, which silently gives another model."
+        )
+    return notes
+
+
+def _is_apart(checkpoint: Checkpoint, copy: Piece) -> bool:
+    """Return True if a stage's copy of a tied weight is far from the first, judged by its first chunk."""
+    for start in split_into_chunks(copy):
+        ours, first = (checkpoint.read_array(each).astype(float) for each in (start, replace(start, part="")))
+        return are_far_apart(ours, first)
+    return False
