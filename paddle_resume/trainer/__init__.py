@@ -1,1 +1,1 @@
-"""The Trainer mixin."""
+"""This package connects checkpoints to a host's Trainer. Start reading at `mixin`, then `session`."""

@@ -1,22 +1,32 @@
-"""The flags that paddle_resume adds."""
+"""This module declares the flags that paddle_resume adds, and checks their values."""
 
+import contextlib
+import inspect
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import paddle_resume
 from paddle_resume import lineage
 from paddle_resume.data.cursor import DataResume
+from paddle_resume.distributed import ranks
 from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError
+from paddle_resume.log import logger
 from paddle_resume.redaction import redact
-from paddle_resume.trainer import global_batch, mirroring, request
+from paddle_resume.trainer import hosts, mirroring, request
+from paddle_resume.trainer.hosts.protocols import Arguments
 
 _ASYNC = "use_async_save"
+_GLOBAL_BATCH, _NOT_SET = "global_batch_size", -1
+# Ranks that differ only along these read the same samples.
+_SHARING = ("tensor_parallel_degree", "pipeline_parallel_degree", "sep_parallel_degree", "context_parallel_degree")
+_PUT_FIRST = "ResumeArguments must come before TrainingArguments among the bases of one dataclass"
 
 
 @dataclass
 class ResumeArguments:
-    """Put it before a TrainingArguments class among the bases of a dataclass."""
+    """This dataclass adds our flags. Put it before a TrainingArguments class among the bases of a dataclass."""
 
     checkpoint_timeout: float = field(
         default=DEFAULT_TIMEOUT,
@@ -36,7 +46,7 @@ class ResumeArguments:
         default=0, metadata={"help": "Keep this many checkpoints with the best --metric_for_best_model."}
     )
     global_batch_size: int = field(
-        default=global_batch.NOT_SET,
+        default=_NOT_SET,
         metadata={"help": "Samples in one optimizer step. Sets --gradient_accumulation_steps for the ranks at hand."},
     )
     checkpoint_mirror: str = field(
@@ -63,7 +73,7 @@ class ResumeArguments:
         if lineage.ancestor(cls, "TrainingArguments") and "__repr__" not in vars(cls):
             # The one that @dataclass would generate shows credentials.
             cls.__repr__ = ResumeArguments.__str__  # type: ignore[assignment,method-assign]
-        # As a field of this class, it would override the default of a script whose host has the flag.
+        # PaddleNLP 2.8 lacks this flag. As a field of ResumeArguments, it would override a script's own default.
         if lineage.ancestor(cls, "TrainingArguments") and not hasattr(cls, _ASYNC):
             cls.__annotations__ = cls.__annotations__ | {_ASYNC: bool}
             setattr(cls, _ASYNC, False)
@@ -72,7 +82,7 @@ class ResumeArguments:
         mirroring.checked(self)
         data_resume(self)
         # Before the rest, because the host hands the accumulation to Fleet.
-        global_batch.set_accumulation(self)
+        _set_accumulation(self)
         if rest := getattr(super(), "__post_init__", None):
             rest()
 
@@ -88,19 +98,14 @@ class ResumeArguments:
 
 
 def __getattr__(name: str) -> Any:
-    """The training_args.bin of earlier checkpoints names this module as the home of its class."""
+    """Let pickle find TrainingArguments here, where the training_args.bin of earlier checkpoints looks for it."""
     if name != "TrainingArguments":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return paddle_resume.TrainingArguments
 
 
-def check_global_batch(args: Any) -> None:
-    """On other arguments, a field of that name is the script's own business."""
-    if isinstance(args, ResumeArguments):
-        global_batch.check(args)
-
-
-def data_resume(args: Any) -> DataResume:
+def data_resume(args: object) -> DataResume:
+    """Return the value of --data_resume."""
     value = getattr(args, "data_resume", None) or DataResume.AUTO.value
     try:
         return DataResume(request.word(str(value)))
@@ -108,5 +113,82 @@ def data_resume(args: Any) -> DataResume:
         raise CheckpointError(f"--data_resume must be auto, replay or state, not {value!r}.") from None
 
 
-def is_strict(args: Any) -> bool:
+def is_strict(args: Arguments) -> bool:
+    """Return True if a tensor that only the model or only the checkpoint has is an error."""
     return not getattr(args, "ignore_unmatched_tensors", False)
+
+
+def check_interruptions(args: Arguments) -> None:
+    """Check the flags that ask for a save on a signal or by the clock."""
+    for flag in ("save_minutes", "time_limit_minutes"):
+        value = getattr(args, flag, 0)
+        if not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise CheckpointError(f"--{flag} must be a positive number of minutes, or 0 for none, not {value!r}.")
+    stopper = next((flag for flag in ("save_on_signal", "time_limit_minutes") if getattr(args, flag, 0)), None)
+    if stopper and args.ignore_save_lr_and_optim:
+        raise CheckpointError(
+            f"--{stopper} would stop at a checkpoint that cannot be resumed. Leave out --ignore_save_lr_and_optim."
+        )
+
+
+def _set_accumulation(args: Any) -> None:
+    """Set --gradient_accumulation_steps so that the ranks at hand make --global_batch_size."""
+    if not _has_global_batch(args):
+        return
+    if not hasattr(args, "per_device_train_batch_size"):
+        raise CheckpointError(f"--global_batch_size has no effect on a {type(args).__name__} alone. {_PUT_FIRST}.")
+    data_ranks = max(ranks.world_size() // math.prod(max(hosts.flag(args, name, 1), 1) for name in _SHARING), 1)
+    # A script with a field of this name may have its own way to make it fit. `check_global_batch` sees the outcome.
+    declared = sum(_GLOBAL_BATCH in inspect.get_annotations(kind) for kind in type(args).__mro__)
+    with contextlib.suppress(CheckpointError) if declared > 1 else contextlib.nullcontext():
+        steps = _accumulation(args.global_batch_size, args.per_device_train_batch_size, data_ranks)
+        if args.gradient_accumulation_steps not in (1, steps):
+            logger.warning(
+                f"--gradient_accumulation_steps {args.gradient_accumulation_steps} is ignored: "
+                f"--global_batch_size {args.global_batch_size} takes {steps} on {data_ranks} data rank(s)."
+            )
+        args.gradient_accumulation_steps = steps
+
+
+def check_global_batch(args: Arguments) -> None:
+    """Check when training starts that the batch still makes --global_batch_size, since a script may change it."""
+    # On other arguments, a field of that name is the script's own business.
+    if not (isinstance(args, ResumeArguments) and _has_global_batch(args)):
+        return
+    size, data_ranks = args.per_device_train_batch_size, args.dataset_world_size
+    steps, found = _accumulation(args.global_batch_size, size, data_ranks), args.gradient_accumulation_steps
+    if steps != found:
+        raise CheckpointError(
+            f"--global_batch_size is {args.global_batch_size}, but {data_ranks} data rank(s) x {size} samples x "
+            f"{found} accumulation step(s) make {data_ranks * size * found}. Set gradient_accumulation_steps to "
+            f"{steps}, or leave the batch alone once the arguments are made. {_PUT_FIRST}."
+        )
+
+
+def _accumulation(total: int, size: int, data_ranks: int) -> int:
+    """Return the accumulation steps that make `total` samples, or raise with the nearest values that fit."""
+    if total <= 0 or size <= 0:
+        raise CheckpointError(
+            f"--global_batch_size and --per_device_train_batch_size must be positive, and are {total} and {size}. "
+            "Leave the first out to set --gradient_accumulation_steps yourself."
+        )
+    width = size * data_ranks
+    steps, rest = divmod(total, width)
+    if not rest:
+        return steps
+    ways = "--global_batch_size " + " or ".join(str(near * width) for near in (steps, steps + 1) if near)
+    if total % data_ranks == 0:
+        share = total // data_ranks
+        below = next(each for each in range(min(size, share), 0, -1) if share % each == 0)
+        above = [each for each in range(size, min(share, 2 * size) + 1) if share % each == 0][:1]
+        ways += ", or --per_device_train_batch_size " + " or ".join(map(str, [below, *above]))
+    raise CheckpointError(
+        f"--global_batch_size {total} is not a multiple of {width}, which is {data_ranks} data rank(s) x "
+        f"--per_device_train_batch_size {size}. Use {ways}."
+    )
+
+
+def _has_global_batch(args: Any) -> bool:
+    """Return True if --global_batch_size is given. A script's own field may default to 0 or None."""
+    total = args.global_batch_size
+    return total not in (None, _NOT_SET) and (total > 0 or total != getattr(type(args), _GLOBAL_BATCH))

@@ -1,9 +1,9 @@
-"""Noticing what no checkpoint restores, so that a warning can name it."""
+"""This module notices state that no checkpoint restores, so that a warning can name it."""
 
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -14,10 +14,11 @@ from paddle_resume.errors import listed
 from paddle_resume.log import warn_inexact
 from paddle_resume.state import objects, optimizer_extras
 from paddle_resume.state.objects import has_state
-from paddle_resume.state.tensors import encoded
-from paddle_resume.state.wrappers import cores
-from paddle_resume.trainer import callbacks, flags, host
-from paddle_resume.trainer.trainer_io import TrainerIO
+from paddle_resume.state.tensors import try_encode
+from paddle_resume.state.wrappers import core_optimizers
+from paddle_resume.trainer import flags, hosts
+from paddle_resume.trainer.hosts.protocols import Trainer
+from paddle_resume.trainer.script_state import by_name, callbacks_taking
 
 _NAME = "trainer/caveats"
 _STOPWATCH = re.compile("time|elapsed|seconds|duration")
@@ -57,18 +58,18 @@ def _unsaved(owner: Any) -> dict[str, object]:
             if not (type(value) is float and _STOPWATCH.search(name)):
                 found[name] = repr(value)
         elif objects.is_own_generator(value):
-            found[name] = fingerprint(encoded(objects.generator_state(value)))
+            found[name] = fingerprint(try_encode(objects.generator_state(value)))
         elif name in own.get("_non_persistable_buffer_names_set", ()) and own["_buffers"].get(name) is not None:
             found[name] = fingerprint(own["_buffers"][name]) if own["_buffers"][name]._is_initialized() else None
     return found
 
 
 class Caveats:
-    """What this run does that a resume will not repeat. A checkpoint records it, and the resume warns."""
+    """This collects what a run does that a resume will not repeat. A checkpoint records it, and the resume warns."""
 
-    def __init__(self, trainer: Any, io: TrainerIO) -> None:
+    def __init__(self, trainer: Trainer, hash_weights: Callable[[], int]) -> None:
         self._trainer = trainer
-        self._io = io
+        self._hash_weights = hash_weights
         self._causes: list[str] = []
         self._owners: dict[str, Any] = {}
         self._at_start: dict[str, object] = {}
@@ -79,16 +80,18 @@ class Caveats:
         return {f"{name}.{attribute}": value for name, values in found for attribute, value in values.items()}
 
     def start(self) -> None:
+        """Note the script's unsaved attributes as training starts, so that `capture` can tell which changed."""
         trainer = self._trainer
         owners = {f"model.{name}".rstrip("."): each for name, each in trainer.model.named_sublayers("", True)}
         if not has_state(trainer):
             owners[type(trainer).__name__] = trainer
-        if optimizer_extras.owner(trainer.optimizer) is None:
-            owners |= {type(core).__name__: core for core in cores(trainer.optimizer).values()}
+        if optimizer_extras.find_owner(trainer.optimizer) is None:
+            owners |= {type(core).__name__: core for core in core_optimizers(trainer.optimizer).values()}
         self._owners = {name: owner for name, owner in owners.items() if _unsaved(owner)}
         self._at_start = self._attributes()
 
     def capture(self) -> dict[str, Any]:
+        """Return the values to save."""
         now, causes = self._attributes(), list(self._causes)
         if changed := sorted(name for name, value in self._at_start.items() if now.get(name) != value):
             causes.append(
@@ -105,18 +108,19 @@ class Caveats:
     @contextlib.contextmanager
     def watching_weights(self, event: str) -> Iterator[None]:
         """Hash the weights around an event, if a callback of the script takes it."""
-        suspects = callbacks.named(callbacks.with_hook(self._trainer, event))
-        before = self._io.sample_weights() if suspects else None
+        suspects = by_name(callbacks_taking(self._trainer, event))
+        before = self._hash_weights() if suspects else None
         yield
-        if suspects and self._io.sample_weights() != before:
+        if suspects and self._hash_weights() != before:
             cause = f"a callback ({listed(suspects)}) changed the weights in {event}, {_WEIGHTS_CHANGED[event]}"
             (warn_inexact if event == "on_train_begin" else self._note)(cause)
 
     @contextlib.contextmanager
     def watching_on_save(self) -> Iterator[None]:
-        """The weights are watched at the first save only, since they may have to be copied from a device."""
-        stateful = callbacks.named(filter(has_state, callbacks.with_hook(self._trainer, "on_save")))
+        """Notice a callback that changes its own state or the weights in on_save."""
+        stateful = by_name(filter(has_state, callbacks_taking(self._trainer, "on_save")))
         before = {name: fingerprint(callback.state_dict()) for name, callback in stateful.items()}
+        # The weights are watched at the first save only, since they may have to be copied from a device.
         with contextlib.nullcontext() if self._has_watched_a_save else self.watching_weights("on_save"):
             yield
         self._has_watched_a_save = True
@@ -125,12 +129,13 @@ class Caveats:
                 self._note(f"{name} changed its state in on_save, which comes after the checkpoint's state is taken")
 
     def warn_at_resume(self, saved: Mapping[str, Any]) -> None:
+        """Warn of what the saved run recorded, and of this run's settings that keep it from being exact."""
         for cause in saved.get(_NAME, ()):
             warn_inexact("".join(filter(str.isprintable, str(cause))))
         args = self._trainer.args
         if off := _deterministic_flags_off():
             warn_inexact(f"some GPU kernels round differently in each run. For the same bits, set {listed(off)} to 1")
-        is_cut_short = host.flag(args, "max_evaluate_steps", -1) > 0 and not flags.is_never(args.evaluation_strategy)
+        is_cut_short = hosts.flag(args, "max_evaluate_steps", -1) > 0 and not flags.is_never(args.evaluation_strategy)
         if is_cut_short and not args.dataloader_num_workers:
             warn_inexact(
                 "--max_evaluate_steps leaves a thread reading the evaluation's data beside training. If that data "

@@ -1,38 +1,118 @@
-"""Telling the log, the reporters and the callbacks that a checkpoint is committed."""
+"""This module follows a save until its commit, and tells the log, the reporters and the callbacks."""
 
+import contextlib
 import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from paddle_resume import lineage
 from paddle_resume.distributed import ranks
 from paddle_resume.log import logger
-from paddle_resume.sharding_io import Saved
+from paddle_resume.sharding_io import Saved, ShardingIO
 from paddle_resume.state import rng
-from paddle_resume.trainer import host
+from paddle_resume.trainer import choice, flags, hosts, script_state
+from paddle_resume.trainer.hosts.protocols import State, Trainer
 
 
-def announce(trainer: Any, saved: Saved, state: Any, waiting_for_on_save: list[Any]) -> None:
-    """`state` is the Trainer's at the save."""
-    if ranks.rank() == 0:
-        logger.info(
-            f"Committed {saved.path}: {saved.bytes / 1e6:,.1f} MB, {saved.commit_seconds:.2f} s after the save began. "
-            f"Training paused for {saved.pause_seconds:.3f} s."
-        )
-    figures = {
-        "checkpoint_pause_seconds": saved.pause_seconds,
-        "checkpoint_commit_seconds": saved.commit_seconds,
-        "checkpoint_bytes": saved.bytes,
-    }
-    # The step at which a commit is heard of varies, so nothing here may steer training or shift its random numbers.
-    event = trainer.args, state, copy.copy(trainer.control)
-    generators = rng.snapshot()
-    for reporter in waiting_for_on_save:
-        reporter.on_save(*event, model=trainer.model)
-    for callback in list(trainer.callback_handler.callbacks):
-        # Other callbacks take every on_log for a training or an evaluation log.
-        if lineage.is_a(callback, *host.REPORTERS):
-            callback.on_log(*event, model=trainer.model, logs=dict(figures))
-        if hook := getattr(callback, "on_checkpoint_committed", None):
-            hook(*event, model=trainer.model, checkpoint=saved)
-    rng.restore(generators())
-    trainer._mirroring.committed(saved.path, state)
+@dataclass
+class _PendingCommit:
+    trainer_state: State
+    waited_seconds: float  # for the save before this one
+    reporters: list[Any] = field(default_factory=list)  # whose on_save needs the committed folder
+
+
+class Commits:
+    """This hides from scripts and reporters that a background save commits some steps after it began."""
+
+    def __init__(self, trainer: Trainer, io: ShardingIO, on_commit: Callable[[Path, State], None]) -> None:
+        self.io = io
+        self._trainer = trainer
+        self._on_commit = on_commit
+        self._pending: _PendingCommit | None = None
+        self._generators: Callable[[], rng.States] | None = None  # as the last save took them, if a script may draw
+        self._early_folder: Path | None = None  # made for the script before the commit
+        self._needs_buffers = flags.saves(trainer.args) and flags.wants_background(trainer.args)
+
+    def expect(self, path: Path, waited_seconds: float) -> None:
+        """Follow the save to `path` that has just begun. Call on all ranks."""
+        trainer = self._trainer
+        self._pending = _PendingCommit(copy.deepcopy(trainer.state), waited_seconds)
+        overrides_save = any(hosts.overrides(trainer, name) for name in hosts.SAVE_CALLERS)
+        script_takes_part = overrides_save or bool(script_state.callbacks_taking(trainer, "on_save"))
+        self._generators = rng.snapshot() if script_takes_part else None
+        # The stock Trainer has made the folder by now, and scripts write to it without asking.
+        if self.io.saving and any(ranks.gather(script_takes_part)):
+            path.mkdir(exist_ok=True)
+            self._early_folder = path
+
+    def fire_on_save(self, fire: Callable[[], Any]) -> Any:
+        """Fire on_save. Reporters that would read the folder get the event only after the commit."""
+        handler = self._trainer.callback_handler
+        everyone = handler.callbacks
+        readers = [each for each in everyone if lineage.is_a(each, *hosts.FOLDER_READERS)]
+        with contextlib.ExitStack() as undo:
+            if readers and self._pending and self.io.saving:
+                self._pending.reporters = readers
+                handler.callbacks = [each for each in everyone if each not in readers]
+                undo.callback(setattr, handler, "callbacks", everyone)
+            control = fire()
+        # What is drawn after a save must not shift training's random numbers, since a resume skips those draws.
+        if self._generators:
+            rng.restore(self._generators())
+        self._generators = None
+        return control
+
+    def poll(self) -> None:
+        """Announce a commit, or raise a failure. Ranks talk only while a save is in flight. Call on all ranks."""
+        committed = self.io.poll()
+        # That poll showed that every rank is through on_save, so the folder can go unless a script wrote to it.
+        if self._early_folder is not None and choice.looks_at_disk(self._trainer.args):
+            with contextlib.suppress(OSError):
+                self._early_folder.rmdir()
+        self._early_folder = None
+        if committed and (pending := self._pending):
+            self._pending = None
+            # After a failed save, `last_save` is an earlier one.
+            if (saved := self.io.last_save) and saved.step == pending.trainer_state.global_step:
+                self._announce(replace(saved, pause_seconds=saved.pause_seconds + pending.waited_seconds), pending)
+        if self._needs_buffers:
+            # The first poll follows the first step, so the optimizer has its state.
+            self._needs_buffers = False
+            self.io.reserve(weights_only=bool(self._trainer.args.ignore_save_lr_and_optim))
+
+    def wait(self) -> float:
+        """Wait for the last save and announce it. Return the seconds of the wait. Call on all ranks."""
+        self._needs_buffers, started = False, time.monotonic()
+        self.io.wait()
+        waited = time.monotonic() - started
+        self.poll()
+        return waited
+
+    def _announce(self, saved: Saved, pending: _PendingCommit) -> None:
+        trainer = self._trainer
+        if ranks.rank() == 0:
+            logger.info(
+                f"Committed {saved.path}: {saved.bytes / 1e6:,.1f} MB, {saved.commit_seconds:.2f} s after the save "
+                f"began. Training paused for {saved.pause_seconds:.3f} s."
+            )
+        figures = {
+            "checkpoint_pause_seconds": saved.pause_seconds,
+            "checkpoint_commit_seconds": saved.commit_seconds,
+            "checkpoint_bytes": saved.bytes,
+        }
+        # The step at which a commit is seen varies, so nothing here may steer training or shift its random numbers.
+        event = trainer.args, pending.trainer_state, copy.copy(trainer.control)
+        generators = rng.snapshot()
+        for reporter in pending.reporters:
+            reporter.on_save(*event, model=trainer.model)
+        for callback in list(trainer.callback_handler.callbacks):
+            # Other callbacks take every on_log for a training or an evaluation log.
+            if lineage.is_a(callback, *hosts.REPORTERS):
+                callback.on_log(*event, model=trainer.model, logs=dict(figures))
+            if hook := getattr(callback, "on_checkpoint_committed", None):
+                hook(*event, model=trainer.model, checkpoint=saved)
+        rng.restore(generators())
+        self._on_commit(saved.path, pending.trainer_state)

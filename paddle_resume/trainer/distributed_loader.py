@@ -1,7 +1,8 @@
-"""--distributed_dataloader: one rank reads for all the tensor and pipeline ranks that work on the same samples."""
+"""This module makes the host's loader resumable, also with --distributed_dataloader.
 
-import functools
-import inspect
+With that flag, one rank reads for all the tensor and pipeline ranks that work on the same samples.
+"""
+
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -17,7 +18,8 @@ from paddle_resume.data.loader import ResumableLoader, Sizes, look_into
 from paddle_resume.data.samplers import iterates_like
 from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError
-from paddle_resume.trainer import arguments, host
+from paddle_resume.trainer import arguments, hosts
+from paddle_resume.trainer.hosts.protocols import Loop
 
 T = TypeVar("T")
 
@@ -25,45 +27,28 @@ T = TypeVar("T")
 _COUNTS = ("len_dataloader", "num_train_epochs", "num_update_steps_per_epoch", "num_train_samples")
 
 
-@functools.cache
-def mend_loader(package: str) -> None:
-    """DistDataLoader makes its inner loader with positional arguments, among which Paddle has since put a new one."""
-    loader = import_module(f"{package}.data").DistDataLoader
-    stock_init = loader.__init__
-    names = list(inspect.signature(stock_init).parameters)[1:]
-
-    def by_name(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return make(**dict(zip(names, args, strict=False)), **kwargs)
-
-    @functools.wraps(stock_init)
-    def init(*args: Any, **kwargs: Any) -> None:
-        with host.wrapped(paddle.io, "DataLoader", by_name):
-            stock_init(*args, **kwargs)
-
-    loader.__init__ = init
-
-
-def resumable(loop: host.Loop) -> tuple[host.Loop, ResumableLoader]:
-    """The loader for `loop`, and `loop` with the same counts on all ranks."""
+def make_resumable(loop: Loop) -> tuple[Loop, ResumableLoader]:
+    """Return `loop` with the same counts on all ranks, and a resumable loader for it. Call on all ranks."""
     loader = loop.train_dataloader
-    flags = host.batching(loop.args), loop.args.seed, arguments.data_resume(loop.args)
+    flags = hosts.batching(loop.args), loop.args.seed, arguments.data_resume(loop.args)
     stock = lineage.ancestor(type(loader), "DistDataLoader")
     if not (stock and iterates_like(loader, stock) and type(loader).__next__ is stock.__next__):
         return loop, ResumableLoader(loader, *look_into(loader, *flags))
-    relay = _Relay(loader, import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place)
+    broadcast = _BroadcastSource(loader, import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place)
 
     def look() -> Sizes:
-        relay.source, sizes = look_into(loader._dataloader, *flags)
+        broadcast.source, sizes = look_into(loader._dataloader, *flags)
         return sizes
 
-    counts = relay.shared(lambda: {name: getattr(loop, name) for name in _COUNTS})
-    return replace(loop, **counts), ResumableLoader(loader, relay, relay.shared(look))
+    counts = broadcast.shared(lambda: {name: getattr(loop, name) for name in _COUNTS})
+    return replace(loop, **counts), ResumableLoader(loader, broadcast, broadcast.shared(look))
 
 
-class _Relay(Source):
-    """The reading rank's source, as every rank of its group sees it.
+class _BroadcastSource(Source):
+    """This source gives every rank of a group the batches and cursors of the rank that reads.
 
-    DistDataLoader's own iteration takes any error for the end of the data, and never starts a second epoch.
+    It replaces DistDataLoader's own iteration, which takes any error for the end of the data, and never starts a
+    second epoch.
     """
 
     source: Source  # only on the reading rank
@@ -74,7 +59,7 @@ class _Relay(Source):
         self._reads = bool(loader._need_data)
 
     def shared(self, work: Callable[[], T]) -> T:
-        """What `work` returns on the reading rank. If it raises there, the whole group raises."""
+        """Return what `work` returns on the reading rank. If it raises there, the whole group raises."""
         if not self._reads:
             result, failure = self._broadcast(None)
             if failure:
@@ -91,7 +76,7 @@ class _Relay(Source):
         return result
 
     def _broadcast(self, value: Any) -> Any:
-        """Across the first stage, and from there down each pipeline."""
+        """Send the reading rank's value across the first stage, and from there down each pipeline."""
         loader, box = self._loader, [value]
         if loader.pp_rank == 0 and loader.mp_group.nranks > 1:
             dist.broadcast_object_list(box, loader.mp_src_rank, loader.mp_group)

@@ -1,4 +1,4 @@
-"""What the stock flags mean to us, and the flags that a checkpoint records."""
+"""This module interprets the stock flags, and records all flags in a checkpoint."""
 
 import dataclasses
 import math
@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from paddle_resume.errors import unsupported
+from paddle_resume.errors import listed, unsupported
 from paddle_resume.formats.stock.flags import words
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
-from paddle_resume.trainer import host
+from paddle_resume.trainer import hosts
+from paddle_resume.trainer.hosts.protocols import Arguments, Trainer
 
 _ONE_FORMAT = "checkpoints have one format, which any supported layout reads; save_model() still follows the flag"
 _INERT = {
@@ -28,55 +29,66 @@ _INERT = {
 _NOISE = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 
 
-def watches(args: Any) -> bool:
-    """Whether anything but the step number may ask for a save."""
+def watches(args: Arguments) -> bool:
+    """Return True if anything but the step number may ask for a save."""
     return any(getattr(args, name, 0) for name in ("save_on_signal", "save_minutes", "time_limit_minutes"))
 
 
-def is_never(strategy: Any) -> bool:
+def is_never(strategy: object) -> bool:
+    """Return True if --save_strategy or --evaluation_strategy, as an enum or a string, is "no"."""
     return bool(getattr(strategy, "value", strategy) == "no")
 
 
-def saves(args: Any) -> bool:
+def saves(args: Arguments) -> bool:
+    """Return True if the run may save a checkpoint."""
     return not is_never(args.save_strategy) or watches(args)
 
 
-def wants_background(args: Any) -> bool:
-    return bool(host.flag(args, "use_async_save")) or "async_save" in words(vars(args), "unified_checkpoint_config")
+def wants_background(args: Arguments) -> bool:
+    return bool(hosts.flag(args, "use_async_save")) or "async_save" in words(vars(args), "unified_checkpoint_config")
 
 
-def refuse_unsupported(trainer: Any) -> None:
-    """Before the host spends minutes on wrapping the model."""
-    args, adapter = trainer.args, host.of(trainer)
-    used = {
+def refuse_unsupported(trainer: Trainer) -> None:
+    """Raise if the run uses a feature whose state cannot be saved."""
+    args, adapter = trainer.args, hosts.of(trainer)
+    used: dict[str, object] = {
         "auto parallel": args.enable_auto_parallel,
         '--sharding "offload"': any(option.value == "offload" for option in args.sharding),
         "enable_fuse_optimizer_states": "enable_fuse_optimizer_states" in words(vars(args), "sharding_parallel_config"),
         "--flatten_param_grads": args.flatten_param_grads,
     }
+    used |= {f"{name} on {adapter.name} {adapter.tested}": on for name, on in adapter.refused(trainer).items()}
     for name, is_used in used.items():
         if is_used:
             raise unsupported(name)
-    for name, is_used in adapter.refused(trainer).items():
-        if is_used:
-            raise unsupported(f"{name} on {adapter.name} {adapter.tested}")
 
 
-def warn_inert(args: Any) -> None:
+def warn_bypassed(trainer: Trainer) -> None:
+    """Warn if the script overrides a method that only the stock Trainer's checkpoints call."""
+    if bypassed := [name for name in hosts.of(trainer).bypassed if hosts.overrides(trainer, name)]:
+        logger.warning(
+            f"{type(trainer).__name__} overrides {listed(bypassed, most=len(bypassed))}, which paddle_resume's "
+            "checkpoints do not go through. To add files, override _save_checkpoint; to save and restore state, "
+            "give the Trainer or a callback state_dict and load_state_dict."
+        )
+
+
+def warn_inert(args: Arguments) -> None:
     """Name, in one warning, every stock checkpoint flag that is set and has no effect."""
     reasons = {f"--{name}": reason for name, reason in _INERT.items() if getattr(args, name, None)}
     if options := [word for word in words(vars(args), "unified_checkpoint_config") if word != "async_save"]:
         reasons[f'--unified_checkpoint_config "{" ".join(options)}"'] = "weights and optimizer state are saved whole"
-    if host.flag(args, "ckpt_quant_stage", "O0") != "O0":
+    if hosts.flag(args, "ckpt_quant_stage", "O0") != "O0":
         reasons["--ckpt_quant_stage"] = "a quantized checkpoint could not resume exactly"
-    if host.flag(args, "output_signal_dir", args.output_dir) != args.output_dir:
+    if hosts.flag(args, "output_signal_dir", args.output_dir) != args.output_dir:
         reasons["--output_signal_dir"] = "a checkpoint is complete when it has its manifest.json"
-    if reasons := reasons | host.of(args).inert(args):
+    if reasons := reasons | hosts.of(args).inert(args):
         lines = (f"{flag}: {reason}" for flag, reason in reasons.items())
         logger.warning("\n  ".join(["These flags have no effect on checkpoints:", *lines]))
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
+    """Return a flag's value as JSON. What JSON cannot hold is replaced by the name of its type."""
     if isinstance(value, Enum):
         value = value.value
     if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
@@ -91,7 +103,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def recorded(args: Any) -> dict[str, Any]:
-    """The flags as JSON, without credentials."""
+    """Return the flags as JSON, without credentials."""
     return as_json({field.name: getattr(args, field.name, None) for field in dataclasses.fields(args)})
 
 

@@ -1,8 +1,7 @@
-"""Loading a checkpoint, and working out how the run goes on from it."""
+"""This module has the steps of a resume that interpret a checkpoint. `TrainSession` calls them in order."""
 
-import functools
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -11,39 +10,43 @@ from paddle_resume.distributed import ranks
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.formats.stock.folders import WEIGHTS_ONLY_ADVICE
 from paddle_resume.log import logger
-from paddle_resume.manager.locate import Located
-from paddle_resume.sharding_io import Restored
-from paddle_resume.state import rng
-from paddle_resume.state.rates import RateChange
-from paddle_resume.trainer import (
-    arguments,
-    best,
-    callbacks,
-    flags,
-    host,
-    schedule,
-    script_skip,
-    stock_order,
-    stock_progress,
-    translate,
-)
+from paddle_resume.sharding_io import Restored, ShardingIO
+from paddle_resume.state import rng, tensors
+from paddle_resume.state.rates import RateChange, Rates
+from paddle_resume.trainer import best, flags, schedule, stock_run
+from paddle_resume.trainer.hosts.protocols import Arguments, Loop, Trainer
 from paddle_resume.trainer.progress import Progress
-from paddle_resume.trainer.trainer_io import TrainerIO
+
+
+class TrainerIO(ShardingIO):
+    """This ShardingIO leaves the learning rate to `settle_rate`, since a scheduler may read a callback's state."""
+
+    _load_settles_rates = False
+
+    @property
+    def rates(self) -> Rates:
+        return self._state.rates
+
+    def digest(self) -> int:
+        """Return a hash of all tensors that this rank would save."""
+        lives = self._state.tensors(self._state.optimizer_state(), weights_only=False)
+        return tensors.digest(live.tensor for live in lives)
+
+    def digest_weights(self) -> int:
+        """Return a hash of a sample of this rank's weights, which is quick enough to decide on a warning."""
+        return tensors.digest((live.tensor for live in self._state.weights()), sampled=True)
 
 
 @dataclass(frozen=True)
 class Resumed:
-    progress: Progress  # translated to this run's ranks and batch size
-    saved: Progress
+    """This is a checkpoint that was loaded, and what follows from it for this run."""
+
     restored: Restored
-    generators: rng.States
+    saved: Progress  # as the checkpoint holds it
+    progress: Progress  # translated to this run's ranks and batch size
+    generators: rng.States  # as the load set them
     max_steps: int
     epochs: int  # of the whole run
-
-    @property
-    def extra(self) -> dict[str, Any]:
-        """The saved values, with the callbacks' state."""
-        return self.restored.extra
 
 
 class _Best(msgspec.Struct):
@@ -55,74 +58,26 @@ class _Arguments(msgspec.Struct):
 
 
 class _Metadata(msgspec.Struct):
-    """What a resume reads of the manifest's metadata."""
+    """This is what a resume reads of the manifest's metadata."""
 
     arguments: _Arguments
     best: _Best | None
     script_skip: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
 
 
-def load(trainer: Any, io: TrainerIO, located: Located, loader: ResumableLoader, loop: host.Loop) -> Resumed | None:
-    """Restore what need not wait for the loop. None if training starts at step 0."""
-    args, strict = trainer.args, arguments.is_strict(trainer.args)
-    if located.paths:
-        host.before_load(trainer, loop)
-    if args.ignore_load_lr_and_optim:
-        if weights := io.load(located, weights_only=True, strict=strict):
-            logger.info(f"Loaded only the weights of {weights.path}. Training starts at step 0.")
-        return None
-    restored = io.load(located, strict=strict, check=functools.partial(_check, args, loader))
-    if restored is None:
-        return None
-    stock_order.confirm(args, trainer._stock_order, restored)
-    generators = rng.capture()
-    host.after_load(trainer)
-    if restored.stock:
-        saved = stock_progress.progress(restored.stock, loader, loop)
-        with ranks.together():
-            _check_data(args, loader, saved)
-        arguments_then = flags.recorded(args) | flags.as_json(restored.stock.arguments)
-        restored = replace(restored, metadata=restored.metadata | {"arguments": arguments_then})
-    else:
-        saved = _progress(restored)
-    trainer._script_skip = script_skip.take_over(trainer, loader, saved, restored.metadata.get("script_skip", 0))
-    known = set(vars(trainer.state))
-    vars(trainer.state).update({name: value for name, value in saved.trainer_state.items() if name in known})
-    trainer.state.best_model_checkpoint = best.find(restored, args)
-
-    same_seats = restored.layout is None or restored.layout.seats == io.layout.seats
-    progress = translate.translated(saved, loader, loop, same_seats=same_seats)
-    offset = progress.step_offset
-    max_steps, epochs = loop.max_steps, loop.num_train_epochs
-    if args.max_steps <= 0:
-        max_steps += offset
-    elif loop.len_dataloader is not None:
-        epochs = -((offset - max_steps) // loop.num_update_steps_per_epoch)
-    stretch = schedule.carry_on(trainer, loop, saved, offset, restored.metadata["arguments"])
-
-    if ranks.rank() == 0:
-        callbacks.warn_unmatched(trainer, restored.extra)
-    return Resumed(replace(progress, stretch=stretch), saved, restored, generators, max_steps, epochs)
+def check(args: Arguments, loader: ResumableLoader, restored: Restored) -> None:
+    """Raise unless this run's data can go on from the checkpoint. The load calls this before it changes a tensor."""
+    # The place of a stock run is worked out later, by all ranks together.
+    if not restored.stock:
+        _check_data(args, loader, _saved_progress(restored))
 
 
-def settle_rate(trainer: Any, io: TrainerIO, resumed: Resumed) -> RateChange:
-    """Work out the rate of the next step, once the callbacks are restored. Call on all ranks."""
-    changed = flags.changed(resumed.restored.metadata["arguments"], flags.recorded(trainer.args))
-    is_new = any(map(schedule.FLAGS.fullmatch, changed)) or not changed.keys().isdisjoint(
-        ("max_steps", "num_train_epochs")
-    )
-    with ranks.together():
-        return io.rates.settle(has_new_flags=is_new or resumed.progress.stretch is not None)
+def _check_data(args: Arguments, loader: ResumableLoader, progress: Progress) -> None:
+    if not args.ignore_data_skip:
+        loader.check(progress.resume_cursor, progress.dataset_length, epoch_over=progress.resumes_in_next_epoch)
 
 
-def reload(trainer: Any, io: TrainerIO, resumed: Resumed) -> None:
-    """Undo what a callback did to the tensors since the load. Call on all ranks."""
-    io.load(resumed.restored.path, strict=arguments.is_strict(trainer.args))
-    host.after_load(trainer)
-    settle_rate(trainer, io, resumed)
-
-
-def _progress(restored: Restored) -> Progress:
+def _saved_progress(restored: Restored) -> Progress:
     try:
         progress = Progress.from_extra(restored.extra)
         if progress is not None:
@@ -136,19 +91,42 @@ def _progress(restored: Restored) -> Progress:
     return progress
 
 
-def _check(args: Any, loader: ResumableLoader, restored: Restored) -> None:
-    # The place of a stock run is worked out later, by all ranks together.
+def read_progress(restored: Restored, loader: ResumableLoader, loop: Loop) -> tuple[Restored, Progress]:
+    """Return the checkpoint with its flags in the metadata, whoever wrote it, and its progress. Call on all ranks."""
     if not restored.stock:
-        _check_data(args, loader, _progress(restored))
+        return restored, _saved_progress(restored)
+    saved = stock_run.infer_progress(restored.stock, loader, loop)
+    with ranks.together():
+        _check_data(loop.args, loader, saved)
+    saved_flags = flags.recorded(loop.args) | flags.as_json(restored.stock.arguments)
+    return replace(restored, metadata=restored.metadata | {"arguments": saved_flags}), saved
 
 
-def _check_data(args: Any, loader: ResumableLoader, progress: Progress) -> None:
-    if not args.ignore_data_skip:
-        loader.check(progress.resume_cursor, progress.dataset_length, epoch_over=progress.resumes_in_next_epoch)
+def restore_trainer_state(trainer: Trainer, restored: Restored, saved: Progress) -> None:
+    """Set the fields of the Trainer's state that this host has. Call on all ranks."""
+    state = vars(trainer.state)
+    state.update({name: value for name, value in saved.trainer_state.items() if name in state})
+    trainer.state.best_model_checkpoint = best.find(restored, trainer.args)
 
 
-def _new_total(trainer: Any, saved: Progress, max_steps: int, batch: int) -> list[str]:
-    """What gives way to a new global batch: the steps of a run set in epochs, or the samples of one set in steps."""
+def run_length(loop: Loop, step_offset: int) -> tuple[int, int]:
+    """Return the steps and the epochs of the whole run. The flags fix one, and the offset moves the other."""
+    if loop.args.max_steps <= 0:
+        return loop.max_steps + step_offset, loop.num_train_epochs
+    if loop.len_dataloader is None:
+        return loop.max_steps, loop.num_train_epochs
+    return loop.max_steps, -((step_offset - loop.max_steps) // loop.num_update_steps_per_epoch)
+
+
+def settle_rate(args: Arguments, io: TrainerIO, resumed: Resumed) -> RateChange:
+    """Work out the rate of the next step, once the callbacks are restored. Call on all ranks."""
+    is_new = schedule.has_new_flags(resumed.restored.metadata["arguments"], args)
+    with ranks.together():
+        return io.rates.settle(has_new_flags=is_new or resumed.progress.stretch is not None)
+
+
+def _new_total(trainer: Trainer, saved: Progress, max_steps: int, batch: int) -> list[str]:
+    """Describe what a new global batch changes: the steps of a run set in epochs, or else its samples."""
     if saved.batching.global_batch == batch:
         return []
     if trainer.args.max_steps <= 0:
@@ -158,14 +136,15 @@ def _new_total(trainer: Any, saved: Progress, max_steps: int, batch: int) -> lis
     return [f"samples in all: {before:,} -> {now:,}, since --max_steps fixes the steps"]
 
 
-def report(trainer: Any, io: TrainerIO, resumed: Resumed, batch: int, rate: RateChange) -> None:
-    restored, saved, max_steps = resumed.restored, resumed.saved, resumed.max_steps
+def report(trainer: Trainer, io: TrainerIO, resumed: Resumed, batch: int, rate: RateChange, stale: list[str]) -> None:
+    """Log where the run resumes and what has changed, but for the `stale` flags, which have no effect."""
+    restored, saved = resumed.restored, resumed.saved
     cursor = saved.resume_cursor
     place = f"{cursor.samples:,} of them in epoch {cursor.epoch + 1}"
     if trainer.args.ignore_data_skip:
         place += "; with --ignore_data_skip, an epoch starts over"
     flagged = flags.changed(restored.metadata["arguments"], flags.recorded(trainer.args))
-    changed = {name: line for name, line in flagged.items() if name not in trainer._reuse.stale}
+    changed = {name: line for name, line in flagged.items() if name not in stale}
     if not rate.is_new and rate.now == rate.saved and "learning_rate" in changed:
         logger.warning(
             f"{changed.pop('learning_rate')} has no effect, since the script does not pass it on to its own "
@@ -173,11 +152,11 @@ def report(trainer: Any, io: TrainerIO, resumed: Resumed, batch: int, rate: Rate
         )
     lines = [
         f"Resuming from {restored.path}" + (", which the stock Trainer wrote" if restored.stock else ""),
-        f"step: {restored.step:,} of {max_steps:,}",
+        f"step: {restored.step:,} of {resumed.max_steps:,}",
         f"samples consumed: {trainer.state.consumed_samples:,} ({place})",
         f"layout: {restored.layout} -> {io.layout}",
         f"global batch: {saved.batching.global_batch} -> {batch}",
-        *_new_total(trainer, saved, max_steps, batch),
+        *_new_total(trainer, saved, resumed.max_steps, batch),
         "changed flags, whose new values apply:" if changed else "changed flags: none",
         *(f"  {line}" for line in changed.values()),
     ]

@@ -1,10 +1,10 @@
-"""What a script imports in place of the host's two classes. Only this module has to choose a host."""
+"""A script imports these two classes in place of the host's. Only this module has to choose a host."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from paddle_resume.trainer.arguments import ResumeArguments
-from paddle_resume.trainer.hosts.matching import default_module
+from paddle_resume.trainer.hosts import default_module
 from paddle_resume.trainer.mixin import ResumeMixin
 
 _stock: Any = default_module()
@@ -13,9 +13,9 @@ _StockArguments: Any = _stock.TrainingArguments
 
 
 class Trainer(ResumeMixin, _StockTrainer):
-    """The host's Trainer with `ResumeMixin`."""
+    """This is the host's Trainer with `ResumeMixin`."""
 
 
 @dataclass
 class TrainingArguments(ResumeArguments, _StockArguments):
-    """The host's TrainingArguments with the flags of `ResumeArguments`."""
+    """These are the host's TrainingArguments with the flags of `ResumeArguments`."""

@@ -1,10 +1,9 @@
-"""Keeping track of where the loop stands, and putting it back there."""
+"""This module follows the host's loop, captures its place as a `Progress`, and puts it back there."""
 
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import paddle
 
@@ -14,49 +13,49 @@ from paddle_resume.state import rng
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.objects import has_state
 from paddle_resume.state.tensors import SMALL
-from paddle_resume.trainer import host, subclasses
-from paddle_resume.trainer.progress import Mark, Owed, Progress, Queue
-
-# The host sets these anew for each run and rank.
-NOT_SAVED = (
-    "max_steps",
-    "num_train_epochs",
-    "is_local_process_zero",
-    "is_world_process_zero",
-    "best_model_checkpoint",
-)
+from paddle_resume.trainer import hosts, script_state
+from paddle_resume.trainer.hosts.protocols import Loop, Trainer
+from paddle_resume.trainer.progress import NOT_SAVED, PendingEvaluation, Progress, Queue, StepStart
 
 
 class Tracker:
-    def __init__(self, trainer: Any, loop: host.Loop, loader: ResumableLoader, saved: Progress | None) -> None:
+    """A tracker knows where the loop stands: in the data, in its sums, and within the present step."""
+
+    def __init__(self, trainer: Trainer, loop: Loop, loader: ResumableLoader) -> None:
         self._trainer = trainer
         self._loop = loop
         self._loader = loader
-        self._saved = saved
         self._model = ModelState(trainer.model)
         self._has_running_values = bool(self._model.running_values())
-        self._first = (trainer.state.global_step, trainer.state.consumed_samples)
         self._frozen_by_script = self._frozen_at_start = self._model.frozen()
-        self._mark: Mark | None = None
-        self._mark_generators: Callable[[], rng.States] = dict
-        self._mark_queue: Queue | None = None
+        self._step_start: StepStart | None = None
+        self._step_start_generators: Callable[[], rng.States] = dict
+        self._step_start_queue: Queue | None = None
         self._queued_from = loader.cursor
-        self._handed_out_at: int | None = None  # the global step when the last batch was handed out
         self.loss = paddle.to_tensor(0.0)  # the host's running sum
+        self.count_from(None)
+
+    def count_from(self, saved: Progress | None) -> None:
+        """Take the Trainer's present state for the start of this run. `saved` is what it was restored from."""
+        self._saved = saved
+        self._first = (self._trainer.state.global_step, self._trainer.state.consumed_samples)
+        self._handed_out_at: int | None = None  # the global step when the last batch was handed out
         self.epoch_at_begin = saved.epoch_at_begin if saved else 0.0
         self.epoch_ended = saved.epoch_ended if saved else False
-        self.owed: Owed | None = None
+        self.pending_evaluation: PendingEvaluation | None = None
 
     @property
     def is_inside_step(self) -> bool:
-        return bool(self._handed_out_at == self._trainer.state.global_step)
+        """Whether a batch was handed out that no optimizer step has used yet."""
+        return self._handed_out_at == self._trainer.state.global_step
 
     def start(self, loss: paddle.Tensor) -> None:
+        """Take hold of the host's running loss, once on_train_begin is over."""
         self.loss = loss
         self._frozen_at_start = self._model.frozen()
 
     def _frozen_by_callbacks(self) -> dict[str, bool]:
-        """What was never changed is no state: that is the script's to decide, also on a resume."""
+        """Return the parameters that were frozen or thawed during training. The script decides on all others."""
         earlier = self._saved.frozen if self._saved else {}
         return {
             name: frozen
@@ -68,30 +67,31 @@ class Tracker:
         self._model.freeze(self._frozen_at_start | saved.frozen)
 
     def restore_queue(self, saved: Progress) -> None:
-        host.set_queued(self._trainer, list(map(copy.copy, saved.queue.batches)) if saved.queue else [])
+        hosts.set_queued(self._trainer, list(map(copy.copy, saved.queue.batches)) if saved.queue else [])
         self._queued_from = saved.queue.cursor if saved.queue else saved.resume_cursor
 
     def _queue(self) -> Queue | None:
         # A pipeline empties the batches as it takes them in.
-        batches = list(map(copy.copy, host.queued(self._trainer)))
+        batches = list(map(copy.copy, hosts.queued(self._trainer)))
         return Queue(self._queued_from, batches) if batches else None
 
     def before_batch(self) -> None:
-        if not host.queued(self._trainer):
+        """Remember the state before a step's first batch, in case a save comes before the step ends."""
+        if not hosts.queued(self._trainer):
             self._queued_from = self._loader.cursor
         if self.is_inside_step:
             return
         cursor, accumulation = self._loader.place(large_too=False), self._trainer.args.gradient_accumulation_steps
         left = (self._loop.len_dataloader or 0) - cursor.batches
         may_be_left_over = accumulation > 1 and (self._loop.len_dataloader is None or 0 < left < accumulation)
-        self._mark = Mark(cursor, {}, self._running_values(large_too=may_be_left_over), self.loss.clone())
-        self._mark_generators, self._mark_queue = rng.snapshot(), self._queue()
+        self._step_start = StepStart(cursor, {}, self._running_values(large_too=may_be_left_over), self.loss.clone())
+        self._step_start_generators, self._step_start_queue = rng.snapshot(), self._queue()
 
     def batch_handed_out(self) -> None:
         self._handed_out_at = self._trainer.state.global_step
 
-    def show_place(self) -> None:
-        """The host counts epochs and samples as if the run had begun with this call."""
+    def update_state(self) -> None:
+        """Correct the epoch and the sample count in the Trainer's state, which the host counts as if from step 0."""
         args, state, cursor = self._trainer.args, self._trainer.state, self._loader.cursor
         batches = self._loop.len_dataloader or args.max_steps * args.gradient_accumulation_steps
         state.epoch = cursor.epoch + max(cursor.batches, 0) / batches
@@ -99,16 +99,17 @@ class Tracker:
         first_step, first_samples = self._first
         state.consumed_samples = first_samples + (state.global_step - first_step) * global_batch
 
-    def show_saved_place(self) -> None:
+    def restore_state(self) -> None:
+        """Set the saved epoch and sample count again, which the host zeroes as its loop starts."""
         if self._saved:
             self._trainer.state.epoch = self._saved.trainer_state["epoch"]
             self._trainer.state.consumed_samples = self._saved.trainer_state["consumed_samples"]
 
-    def progress(self) -> Progress:
-        """Collective."""
+    def capture(self) -> Progress:
+        """Return where the loop stands. Call on all ranks."""
         trainer, cursor = self._trainer, self._loader.place()
-        mark = self._mark if self.is_inside_step else None
-        counts = {name: int(getattr(trainer, name)) for name in host.TOKEN_COUNTS if hasattr(trainer, name)}
+        mark = self._step_start if self.is_inside_step else None
+        counts = {name: int(getattr(trainer, name)) for name in hosts.TOKEN_COUNTS if hasattr(trainer, name)}
         own_losses = float(self.loss), float(mark.loss) if mark else 0.0
         everyone = ranks.gather((*own_losses, (trainer.args.dataset_rank, counts), self._frozen_by_callbacks()))
         losses, mark_losses, all_counts, all_frozen = zip(*everyone, strict=True)
@@ -125,36 +126,37 @@ class Tracker:
             steps_per_epoch=self._loop.num_update_steps_per_epoch,
             step_offset=self._saved.step_offset if self._saved else 0,
             trainer_state={name: value for name, value in vars(trainer.state).items() if name not in NOT_SAVED},
-            sums={name: getattr(trainer, name, 0) for name in host.SUMS},
+            sums={name: getattr(trainer, name, 0) for name in hosts.SUMS},
             loss=self.loss,
             mean_loss=fmean(losses),
             tokens={name: (count, sum(each[name] for each in data_counts)) for name, count in counts.items()},
             frozen={name: frozen for each in (*all_frozen, all_frozen[ranks.rank()]) for name, frozen in each.items()},
-            mark=mark and replace(mark, generators=self._mark_generators(), mean_loss=fmean(mark_losses)),
+            mark=mark and replace(mark, generators=self._step_start_generators(), mean_loss=fmean(mark_losses)),
             rate=float(trainer.lr_scheduler()) if callable(trainer.lr_scheduler) else None,
             stretch=self._saved.stretch if self._saved else None,
-            queue=self._mark_queue if mark else self._queue(),
-            owed=self.owed,
+            queue=self._step_start_queue if mark else self._queue(),
+            owed=self.pending_evaluation,
         )
 
     def restore_sums(self, saved: Progress) -> None:
-        for name in host.SUMS:
+        """Restore the loop's running loss, and its other sums and counts."""
+        for name in hosts.SUMS:
             setattr(self._trainer, name, saved.sums[name])
-        for name in host.TOKEN_COUNTS:
+        for name in hosts.TOKEN_COUNTS:
             if name in saved.tokens and hasattr(self._trainer, name):
                 setattr(self._trainer, name, paddle.to_tensor(saved.tokens[name][0]))
         paddle.assign(saved.loss, self.loss)
 
-    def ahead_of(self, mark: Mark) -> list[str]:
-        """Name the state that forward passes may change, and that `go_to_mark` cannot put back."""
+    def irreversible_state(self, mark: StepStart) -> list[str]:
+        """Name the state that forward passes may change, and that `undo_step` cannot put back."""
         trainer = self._trainer
         buffers = self._model.running_values() if mark.generators else {}
-        models = subclasses.declared_models(trainer)
+        models = script_state.declared_models(trainer)
         own = [f"the state of {type(trainer).__name__}"] if has_state(trainer) else []
         return [*(name for name in buffers if name not in mark.running_values), *models, *own]
 
-    def go_to_mark(self, saved: Progress, mark: Mark) -> Callable[[], None]:
-        """Undo what the batches of an unfinished step did. Returns a function that goes back to the save."""
+    def undo_step(self, saved: Progress, mark: StepStart) -> Callable[[], None]:
+        """Undo what the batches of an unfinished step did. Return a function that goes back to the save."""
         at_save = self._running_values(large_too=True)
         self._set_running_values(mark.running_values)
         paddle.assign(mark.loss, self.loss)
@@ -166,8 +168,8 @@ class Tracker:
 
         return return_to_save
 
-    def way_back(self) -> Callable[[], None]:
-        """Returns a function that undoes what forward passes from now on will have done."""
+    def undo_point(self) -> Callable[[], None]:
+        """Return a function that undoes what forward passes from now on will have done."""
         generators, values = rng.snapshot(), self._running_values(large_too=False)
 
         def go_back() -> None:
@@ -176,11 +178,11 @@ class Tracker:
 
         return go_back
 
-    def keep_mark(self, saved: Progress) -> None:
-        """For a second save of the resumed step, before any batch."""
+    def keep_step_start(self, saved: Progress) -> None:
+        """Take over the saved start of an unfinished step, for a second save of that step before any batch."""
         if mark := saved.mark:
-            self._mark, self._mark_generators, self._mark_queue = mark, lambda: mark.generators, saved.queue
-            self._handed_out_at = saved.step
+            self._step_start, self._handed_out_at = mark, saved.step
+            self._step_start_generators, self._step_start_queue = lambda: mark.generators, saved.queue
 
     def _running_values(self, *, large_too: bool) -> dict[str, paddle.Tensor]:
         tensors = self._model.running_values() if self._has_running_values else {}

@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from paddlenlp import trainer as stock
 
-from paddle_resume import CheckpointError, Trainer
-from paddle_resume.trainer import watch
-from paddle_resume.trainer.clock import Timetable
-from tests.kit.preempting import Evaluated, at, in_evaluation, send, stopped
+from paddle_resume import CheckpointError
+from paddle_resume.trainer.interruptions import Timetable, Watch
+from tests.kit.preempting import Evaluated, at, in_evaluation, send, stopped, with_clock
 from tests.kit.runs import assert_exact, assert_same_tensors, build, names_in, run
 
 PLAIN = {"save_strategy": "no", "max_steps": 8}
@@ -133,14 +132,11 @@ def test_a_request_that_cannot_be_removed_is_followed_once(tmp_path):
     assert names_in(tmp_path) == ["SAVE", "checkpoint-1"]
 
 
-class HourlySteps(Trainer):
-    def _clock(self):
-        return 3600 * self.state.global_step
-
-
 def test_the_clock_saves_beside_the_steps_and_stops_in_time(tmp_path, unbroken):
     options = {"max_steps": 8, "save_steps": 3, "save_minutes": 120, "time_limit_minutes": 9 * 60}
-    assert stopped(tmp_path, trainer=HourlySteps, **options) == 7, "two steps and a minute before the limit"
+    assert stopped(tmp_path, trainer=with_clock(lambda step: 3600 * step), **options) == 7, (
+        "two steps and a minute before the limit"
+    )
     assert names_in(tmp_path) == [f"checkpoint-{step}" for step in (2, 3, 5, 6, 7)]
     assert_exact(run(tmp_path, "auto", **PLAIN), unbroken, 7)
 
@@ -156,7 +152,7 @@ def test_the_last_save_fits_within_the_limit(step, save):
 
 
 def test_without_the_flags_ranks_do_not_confer_and_files_mean_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "agree", pytest.fail)
+    monkeypatch.setattr(Watch, "look", pytest.fail)
     (tmp_path / "STOP").touch()
     assert len(run(tmp_path, **PLAIN | {"max_steps": 2}).steps) == 2
 

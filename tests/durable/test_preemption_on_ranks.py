@@ -14,10 +14,10 @@ import pytest
 
 from paddle_resume import Trainer
 from paddle_resume.storage import staging
-from paddle_resume.trainer.signals import Signals
+from paddle_resume.trainer.interruptions import Signals
 from tests.kit import data
 from tests.kit.forks import on_ranks
-from tests.kit.preempting import Evaluated, at, in_evaluation, send, stopped
+from tests.kit.preempting import Evaluated, at, in_evaluation, send, stopped, with_clock
 from tests.kit.runs import assert_exact, names_in, run
 
 PLAIN = {"sharding": "stage1", "max_steps": 5, "save_strategy": "no", "model": Evaluated}
@@ -61,7 +61,7 @@ def through_a_worker(out):
         assert workers
         if dist.get_rank() == 1:
             os.kill(workers[0].pid, signal.SIGTERM)
-            while not trainers[0]._signals.pending and workers[0].is_alive():
+            while not trainers[0]._train_session.signals.pending and workers[0].is_alive():
                 time.sleep(0.01)
 
     callbacks = [at("on_step_begin", 0, signal_the_workers)]
@@ -70,13 +70,9 @@ def through_a_worker(out):
     return step
 
 
-class OwnClocks(Trainer):
-    def _clock(self):
-        return 3600 * self.state.global_step * (1, 100)[dist.get_rank()]
-
-
 def by_rank_0s_clock(out):
-    return stopped(out, trainer=OwnClocks, time_limit_minutes=5 * 60, use_async_save=True, **PLAIN)
+    own_clocks = with_clock(lambda step: 3600 * step * (1, 100)[dist.get_rank()])
+    return stopped(out, trainer=own_clocks, time_limit_minutes=5 * 60, use_async_save=True, **PLAIN)
 
 
 CASES = {by_signal: 2, during_a_save: 2, during_an_evaluation: 4, through_a_worker: 1, by_rank_0s_clock: 3}

@@ -7,7 +7,7 @@ import pytest
 from paddlenlp import trainer as stock
 
 from paddle_resume import Trainer
-from paddle_resume.trainer.caveats import Caveats
+from paddle_resume.trainer import caveats
 from tests.kit import data, models, preferences
 from tests.kit.runs import (
     assert_exact,
@@ -201,10 +201,10 @@ def test_so_is_an_evaluation_that_is_cut_short_without_workers(tmp_path):
 
 
 def test_so_are_a_gpus_kernels_that_are_not_deterministic(tmp_path, monkeypatch, log):
-    caveats = Caveats(build(tmp_path).trainer, None)
+    noticed = caveats.Caveats(build(tmp_path).trainer, None)
     monkeypatch.setattr(paddle.device, "get_device", lambda: "gpu:0")
     monkeypatch.setattr(paddle, "get_flags", lambda names: {name: "cudnn" in name for name in names})
-    caveats.warn_at_resume({})
+    noticed.warn_at_resume({})
     assert sum(INEXACT in line and "set FLAGS_embedding_deterministic to 1" in line for line in log) == 1
 
 

@@ -1,7 +1,9 @@
 """A host that is untested, lacks a hook, or is mixed up with the other. tests/hosts has the real other hosts."""
 
+import inspect
 import pickle
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,13 +11,14 @@ from types import SimpleNamespace
 import paddle
 import paddlenlp
 import pytest
+from paddle.io.dataloader import dataloader_iter
 from paddlenlp import trainer as stock
 
 from paddle_resume import InstallError, ResumeArguments, ResumeMixin, Trainer, TrainingArguments, UnsupportedError
-from paddle_resume.state import engines
-from paddle_resume.trainer.hosts import matching
+from paddle_resume.state import rng
+from paddle_resume.trainer import hosts
 from tests.kit import models
-from tests.kit.runs import build
+from tests.kit.runs import build, run
 
 
 @pytest.mark.parametrize(
@@ -37,12 +40,59 @@ def test_a_missing_hook_is_an_error_that_says_what_to_install(hook):
         type("Mine", (ResumeMixin, older), {})
 
 
+def rewritten(method, old, new):
+    """Return the method as a later version might have it."""
+    source, names = textwrap.dedent(inspect.getsource(method)), {}
+    assert old in source
+    exec(source.replace(old, new), dict(inspect.unwrap(method).__globals__), names)
+    return names[method.__name__]
+
+
+@pytest.mark.parametrize(
+    ("method", "old", "new", "named"),
+    [
+        ("_inner_training_loop", "range(epochs_trained, num_train_epochs)", "count()", "range(num_train_epochs)"),
+        ("_inner_training_loop", "tr_loss", "running_loss", "the variable tr_loss"),
+        ("_inner_training_loop", "len_dataloader", "batches", "Trainer._inner_training_loop(args, model,"),
+        ("__init__", "AsyncSaver", "SaverPool", "AsyncSaver in Trainer.__init__"),
+        ("_save", "paddle.save(self.args", "save(self.args", "paddle.save(self.args) in Trainer._save"),
+    ],
+)
+def test_a_trainer_on_which_a_trick_would_not_work_is_refused_by_name(method, old, new, named):
+    later = type("Trainer", (), vars(stock.Trainer) | {method: rewritten(getattr(stock.Trainer, method), old, new)})
+    with pytest.raises(InstallError, match=r"PaddleNLP 3\.0\.0b4 lacks") as refusal:
+        type("Mine", (ResumeMixin, later), {})
+    assert named in str(refusal.value)
+
+
+def test_so_is_a_stream_that_skips_in_another_way(monkeypatch):
+    later = type("IterDataset", (), {"skip": lambda self, n: setattr(self, "start", n)})
+    monkeypatch.setattr("paddlenlp.datasets.dataset.IterDataset", later)
+    with pytest.raises(InstallError, match=r"lacks an IterDataset\.skip"):
+        type("Mine", (ResumeMixin, stock.Trainer), {})
+
+
+def test_so_is_a_distributed_loader_that_is_made_in_another_way(tmp_path, monkeypatch):
+    monkeypatch.setattr("paddlenlp.data.DistDataLoader", type("DistDataLoader", (), {}))
+    args = TrainingArguments(str(tmp_path), device="cpu", report_to="none")
+    args.distributed_dataloader = True
+    with pytest.raises(InstallError, match=r"lacks the call of paddle\.io\.DataLoader in DistDataLoader"):
+        Trainer(model=models.Smooth(), args=args)
+
+
+def test_so_is_a_paddle_that_starts_its_workers_in_another_way(tmp_path, monkeypatch):
+    kind = dataloader_iter._DataLoaderIterMultiProcess
+    monkeypatch.setattr(kind, "_init_workers", rewritten(kind._init_workers, "_worker_loop", "_work"))
+    with pytest.raises(InstallError, match=r"Paddle 3\.3\.1 lacks a _DataLoaderIterMultiProcess\._init_workers"):
+        run(tmp_path, save_on_signal=True)
+
+
 @pytest.mark.parametrize(("version", "extra"), [("2.8.1", "paddlenlp2"), ("3.0.0b4", "paddlenlp")])
 def test_a_host_that_does_not_import_is_offered_the_extra_for_its_version(monkeypatch, version, extra):
     monkeypatch.setitem(sys.modules, "paddlenlp.trainer", None)
-    monkeypatch.setattr(matching.metadata, "version", lambda package: version)
+    monkeypatch.setattr("importlib.metadata.version", lambda package: version)
     with pytest.raises(InstallError, match=rf"does not import.*\[{extra}\]"):
-        matching.default_module()
+        hosts.default_module()
 
 
 def test_the_other_hosts_arguments_are_refused_and_its_model_gets_a_warning(tmp_path, monkeypatch, log):
@@ -70,5 +120,5 @@ def test_the_flags_of_an_earlier_checkpoint_still_unpickle():
 def test_a_generator_that_paddle_2_saved_without_its_engine_starts_from_its_seed():
     generator = paddle.seed(5)
     expected = paddle.rand([4]).tolist()
-    generator.set_state(engines.native((5, 0, b""), generator.get_state()))
+    generator.set_state(rng.from_plain((5, 0, b""), generator.get_state()))
     assert paddle.rand([4]).tolist() == expected

@@ -3,10 +3,12 @@
 import os
 import signal
 from functools import partial
+from unittest import mock
 
 import paddle.distributed as dist
 
-from paddle_resume import Preempted
+from paddle_resume import Preempted, Trainer
+from paddle_resume.trainer.session import TrainSession
 from tests.kit import models
 from tests.kit.hosted import stock
 from tests.kit.runs import run
@@ -23,6 +25,17 @@ def at(event, step, action=send):
             action()
 
     return type("At", (stock.TrainerCallback,), {event: hook})
+
+
+def with_clock(seconds_at):
+    """Return a Trainer whose clock shows `seconds_at(step)`."""
+
+    class Clocked(Trainer):
+        def train(self):
+            with mock.patch.object(TrainSession, "clock", side_effect=lambda: seconds_at(self.state.global_step)):
+                return super().train()
+
+    return Clocked
 
 
 class Evaluated(models.Net):

@@ -1,1 +1,178 @@
-"""One adapter for each host. The rest of the package asks through `trainer.host`."""
+"""This package holds all that paddle_resume knows about the inside of the hosts' Trainers.
+
+This module finds a host's adapter, and reads and writes the Trainer's private attributes for the other modules.
+`adapters` says where the hosts differ, `protocols` what they share, and `tricks` how we get into their code.
+"""
+
+import contextlib
+import functools
+import re
+from importlib import import_module, metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import paddle
+
+from paddle_resume import installed, lineage, log
+from paddle_resume.data.cursor import Batching
+from paddle_resume.errors import InstallError, UnsupportedError
+from paddle_resume.formats.stock.file_names import TRAINER_STATE, TRAINING_ARGS
+from paddle_resume.trainer.hosts.adapters import ADAPTERS, Adapter
+from paddle_resume.trainer.hosts.protocols import Arguments, Control, Loop, Trainer
+
+# A script that overrides one of these methods may expect the checkpoint's folder to exist after super().
+SAVE_CALLERS = ("_save_checkpoint", "_maybe_log_save_evaluate")
+# The Trainer's attributes that hold the loop's running sums. They are the same on all ranks.
+SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_skip_global_steps", "_skip_steps_since_last_logged")
+# With --count_trained_tokens, each rank counts its own tokens in these attributes.
+TOKEN_COUNTS = ("trained_tokens", "trained_effective_tokens")
+# Reporters that read the checkpoint's folder in on_save.
+FOLDER_READERS = ("SwanLabCallback", "WandbCallback")
+REPORTERS = ("TensorBoardCallback", "VisualDLCallback", *FOLDER_READERS)
+
+
+def version_of(package: str) -> str:
+    # The hosts append the day of the import to some of their versions.
+    return str(getattr(import_module(package), "__version__", "0")).partition(".post")[0]
+
+
+def adapter_for(package: str, version: str | None = None) -> Adapter:
+    """Return the adapter for a version of a host, by default the one that is installed."""
+    major = int(re.sub(r"\D.*", "", version or version_of(package)) or 0)
+    return next(each for each in ADAPTERS if each.package == package and each.since <= major)
+
+
+def default_module() -> ModuleType:
+    """Import the `trainer` package of the host that `paddle_resume.Trainer` builds on."""
+    package = installed.default_host()
+    try:
+        module = import_module(f"{package}.trainer")
+        module.Trainer  # noqa: B018 (PaddleFormers imports it only now)
+    except (ImportError, RuntimeError, AttributeError) as error:
+        extra = package
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            extra = adapter_for(package, metadata.version(package)).extra
+        raise InstallError(
+            f"{package} is installed, but does not import: {error}. It needs older releases of some packages than it "
+            f"asks for, and {installed.command(extra)} brings those. To use another host, set {installed.CHOICE}."
+        ) from error
+    return module
+
+
+def warn_untested(adapter: Adapter) -> None:
+    """Warn, once in a process, if the version of the host or of Paddle is not the tested one."""
+    found = version_of(adapter.package), paddle.__version__.partition(".post")[0]
+    if found != (adapter.tested, adapter.tested_paddle):
+        _warn_once(
+            f"paddle_resume is tested with {adapter.name} {adapter.tested} on Paddle {adapter.tested_paddle}, and "
+            f"this is {found[0]} on {found[1]}. Before you rely on it, check that a short run resumes exactly."
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.logger.warning(message)
+
+
+def trainer_class(kind: type[Any]) -> Any:
+    """Return the host's own Trainer among the bases of `kind`, or None."""
+    return lineage.ancestor(kind, "Trainer")
+
+
+def _package(value: object) -> str | None:
+    return lineage.package_of(lineage.ancestor(type(value), "Trainer", "TrainingArguments", "PretrainedModel"))
+
+
+def of(value: object) -> Adapter:
+    """Return the adapter for a host's Trainer, arguments or model."""
+    return adapter_for(_package(value) or installed.default_host())
+
+
+def flag(args: Arguments, name: str, default: Any = None) -> Any:
+    """Return a stock flag, by its name in PaddleNLP 3.0. `default` stands in where the host has no such flag."""
+    return getattr(args, of(args).renamed.get(name, name), getattr(args, name, default))
+
+
+def check_same_host(trainer: object, model: object, args: object) -> None:
+    """Check the host's version, and refuse another host's arguments, on which __init__ would fail obscurely."""
+    adapter = of(trainer)
+    log.follow(adapter.name)
+    warn_untested(adapter)
+    advice = f"Set {installed.CHOICE} to the host that you train with, or mix ResumeMixin into its Trainer."
+    if _package(args) not in (None, adapter.package):
+        raise UnsupportedError(f"The Trainer is {adapter.name}'s, and its arguments are {of(args).name}'s. {advice}")
+    if _package(model) not in (None, adapter.package):
+        log.logger.warning(f"The Trainer is {adapter.name}'s, and the model is {of(model).name}'s. {advice}")
+
+
+def batching(args: Arguments) -> Batching:
+    """Return how the flags divide samples among ranks and steps."""
+    return Batching(
+        batch_size=args.per_device_train_batch_size,
+        world_size=args.dataset_world_size,
+        rank=args.dataset_rank,
+        accumulation=args.gradient_accumulation_steps,
+        drop_last=bool(args.dataloader_drop_last),
+        full_only=flag(args, "pipeline_parallel_degree") > 1,
+    )
+
+
+def queued(trainer: Trainer) -> list[Any]:
+    """Return the batches that a pipeline holds back until it has enough for one step.
+
+    After an epoch with left-over batches, some are still held back when the optimizer steps.
+    """
+    return getattr(trainer, "_pp_data_buffer", [])
+
+
+def set_queued(trainer: Any, batches: list[Any]) -> None:
+    trainer._pp_data_buffer = batches
+
+
+def clear_requests(control: Control) -> None:
+    """Drop the callbacks' pending requests to log, evaluate and save."""
+    control.should_save = control.should_evaluate = control.should_log = False
+
+
+def reset_timers(trainer: Trainer) -> None:
+    """Stop the timers that a Ctrl-C left running, since the host refuses to start those again."""
+    for timer in (trainer.runtime_timer.timer, *getattr(trainer.timers, "timers", {}).values()):
+        if timer.started_:
+            timer.reset()
+
+
+def before_loop(trainer: Trainer) -> None:
+    """Give the Trainer's state a count of samples, which PaddleNLP 2.8 lacks."""
+    vars(trainer.state).setdefault("consumed_samples", 0)
+
+
+def before_load(trainer: Trainer, loop: Loop) -> None:
+    """Have a pipeline make the buffers of split_param. ShardingIO cannot, if it sees only the adapter inside."""
+    if hasattr(loop.model, "register_sharding_comm_overlap_hook"):
+        loop.model.register_sharding_comm_overlap_hook(trainer.optimizer)
+
+
+def after_load(trainer: Any) -> None:
+    """Move the optimizer's state off the device again, if the run keeps it in CPU memory."""
+    if flag(trainer.args, "offload_optim"):
+        trainer._offload_optimizer()
+
+
+def overrides(trainer: Trainer, name: str) -> bool:
+    """Return True if a subclass of the host's Trainer, other than ours, defines the method."""
+    classes = type(trainer).__mro__
+    between = classes[: classes.index(trainer_class(type(trainer)))]
+    return any(name in vars(kind) and not kind.__module__.startswith("paddle_resume.") for kind in between)
+
+
+def write_side_files(trainer: Trainer, args: Arguments, folder: Path) -> None:
+    """Write the state, the arguments and the tokenizer, which scripts and tools expect in a checkpoint."""
+    trainer.state.save_to_json(folder / TRAINER_STATE)
+    paddle.save(args, str(folder / TRAINING_ARGS))
+    of(trainer).save_preprocessors(trainer, folder)
+
+
+def fire(trainer: Trainer, event: str) -> None:
+    """Send the callbacks an event, as the host's loop does."""
+    trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)

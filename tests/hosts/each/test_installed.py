@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import paddle_resume
-from paddle_resume.trainer.hosts import matching
+from paddle_resume.trainer import hosts
 from tests.kit import hosted
 from tests.kit.runs import assert_exact, run, warnings_into
 
@@ -70,10 +70,10 @@ def test_beside_a_broken_paddlenlp_the_mixin_works_and_the_variable_chooses(tmp_
 
 
 def test_the_versions_are_those_that_the_adapter_calls_tested():
-    adapter = matching.adapter_for(hosted.PACKAGE)
+    adapter = hosts.adapter_for(hosted.PACKAGE)
     assert metadata.version(hosted.PACKAGE) == adapter.tested
     assert metadata.version("paddlepaddle") == adapter.tested_paddle
-    matching._warn_once.cache_clear()
+    hosts._warn_once.cache_clear()
     with warnings_into(said := []):
-        matching.warn_untested(adapter)
+        hosts.warn_untested(adapter)
     assert said == []

@@ -1,35 +1,120 @@
-"""Where a stock run stood. Its checkpoints record no cursor, so that is worked out from its step and its flags."""
+"""This module continues a run of the stock Trainer: it finds that run's data order, and its place in the data.
 
+The order must be known before the host counts an epoch's steps, and so before the load. A stock checkpoint records
+no cursor, so the place is worked out from its step and its flags.
+"""
+
+import contextlib
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+import numpy as np
 import paddle
 
+from paddle_resume.core import manifest, names
 from paddle_resume.data.cursor import Batching, Cursor
+from paddle_resume.data.inherited import Inherited
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.data.orders import ORDERS, DrawnOrder, Order, described
 from paddle_resume.data.streams import StreamSource, after_batches
 from paddle_resume.distributed import ranks
+from paddle_resume.errors import CheckpointError
+from paddle_resume.formats.stock import description, values
 from paddle_resume.formats.stock.description import Description, exported_order
 from paddle_resume.log import logger
-from paddle_resume.trainer import host, stock_order
-from paddle_resume.trainer.progress import Mark, Progress
-from paddle_resume.trainer.tracker import NOT_SAVED
+from paddle_resume.manager.locate import Located
+from paddle_resume.sharding_io import Restored
+from paddle_resume.trainer import choice, hosts
+from paddle_resume.trainer.hosts.protocols import Arguments, Loop
+from paddle_resume.trainer.progress import NOT_SAVED, Progress, StepStart
+
+
+class _Metadata(msgspec.Struct, omit_defaults=True):
+    """Our own checkpoints record the order in their metadata, if the run began under the stock Trainer."""
+
+    stock_order: Inherited | None = None
+
+
+class OtherOrder(CheckpointError):
+    """The load fell back to a checkpoint with another order than the one that the host has counted its steps in."""
+
+    def __init__(self, order: Inherited | None) -> None:
+        super().__init__("Two loads in a row fell back to different checkpoints. Pass the one to resume from.")
+        self.order = order
+
+
+def confirm_order(args: Arguments, expected: Inherited | None, restored: Restored) -> None:
+    """Raise `OtherOrder` unless the checkpoint that was loaded has the expected order."""
+    with contextlib.suppress(msgspec.ValidationError):
+        saved = msgspec.convert(restored.metadata, _Metadata).stock_order
+        if (order := _order_of(args, restored.stock) if restored.stock else saved) != expected:
+            raise OtherOrder(order)
+
+
+def find_order(args: Arguments, located: Located) -> Inherited | None:
+    """Return the stock data order of the newest readable checkpoint. Call on all ranks."""
+    if args.ignore_load_lr_and_optim or not located.paths:
+        return None
+    found = ranks.gathered(lambda: _first(args, located) if choice.looks_at_disk(args) else None)
+    return min(filter(None, found), key=lambda first: first[0], default=(0, None))[1]
+
+
+def _first(args: Arguments, located: Located) -> tuple[int, Inherited | None] | None:
+    """Return the index and the order of the first checkpoint that this rank can read."""
+    for index, path in enumerate(located.paths):
+        # The load comes next, and reports what is wrong.
+        with contextlib.suppress(CheckpointError, OSError, ValueError, RecursionError):
+            if path not in located.stock:
+                metadata = manifest.read(path / names.MANIFEST, pieces=False).metadata
+                return index, msgspec.convert(metadata, _Metadata).stock_order
+            if (found := description.describe(path)).fault is None:
+                return index, _order_of(args, found)
+    return None
+
+
+def describe_order(order: Inherited | None) -> dict[str, Any]:
+    """Return the entry for a checkpoint's metadata."""
+    return dict(msgspec.to_builtins(_Metadata(order)))
+
+
+def _order_of(args: Arguments, found: Description) -> Inherited:
+    """Return a stock checkpoint's order. A flag that it does not record is taken to be as it is now."""
+    assert found.layout is not None
+    flags = vars(args) | found.arguments
+    return Inherited(
+        ranks=found.layout.data_parallel * found.layout.sharding,
+        batch_size=flags["per_device_train_batch_size"],
+        accumulation=flags["gradient_accumulation_steps"],
+        seed=flags["seed"] % 2**32 if found.layout.world_size == 1 else None,
+        workers=flags["dataloader_num_workers"] > 0,
+    )
+
+
+def _is_proven(order: DrawnOrder, folder: Path) -> bool:
+    """Return True if the shuffles alone lead from the seed to numpy's saved state.
+
+    A stock run in one process shuffles with numpy's global generator, from which other code may have drawn too.
+    """
+    saved = values.generators(folder, 1, "cpu")
+    _, key, position, *_ = order.shuffled()[1].get_state()
+    return bool(saved) and np.array_equal(saved[0]["numpy"][1], key) and saved[0]["numpy"][2] == position
 
 
 class _Place(NamedTuple):
     epoch: int
     batches: int  # in that epoch, up to the last step
-    doubt: str = ""
+    doubt: str = ""  # why the place may be wrong
 
 
-def progress(found: Description, loader: ResumableLoader, loop: host.Loop) -> Progress:
-    """Collective."""
+def infer_progress(found: Description, loader: ResumableLoader, loop: Loop) -> Progress:
+    """Return the progress that we would have saved at a stock checkpoint's step. Call on all ranks."""
     flags, state = vars(loop.args) | found.arguments, found.trainer_state
     step, before = state["global_step"], _batching(found, flags, loader, loop.args)
     length = _batches_per_epoch(loader, before)
-    # The host's measure of an epoch of a stream.
+    # For a stream, the host takes the whole run for one epoch.
     nominal = length or max(state.get("max_steps", 0), step, 1) * before.accumulation
     steps_per_epoch = max(nominal // before.accumulation, 1)
     place = _place(state, flags, before, nominal, steps_per_epoch if length else None)
@@ -61,18 +146,18 @@ def progress(found: Description, loader: ResumableLoader, loop: host.Loop) -> Pr
         step_offset=step - place.epoch * steps_per_epoch - place.batches // before.accumulation if length else 0,
         trainer_state=_trainer_state(found, before, place.epoch + place.batches / nominal),
         # The losses so far were not saved, so the means leave those steps out.
-        sums=dict.fromkeys(host.SUMS, 0) | {"_skip_global_steps": step, "_globalstep_last_logged": step},
+        sums=dict.fromkeys(hosts.SUMS, 0) | {"_skip_global_steps": step, "_globalstep_last_logged": step},
         loss=zero,
         mean_loss=0.0,
         tokens={},
         frozen={},
-        mark=Mark(cursor, {}, {}, zero) if redoes else None,
+        mark=StepStart(cursor, {}, {}, zero) if redoes else None,
     )
 
 
-def _batching(found: Description, flags: dict[str, Any], loader: ResumableLoader, args: Any) -> Batching:
-    """Where the script's sampler sets the flags aside now, it did so then."""
-    was, asked, now = stock_order.of_stock(args, found), host.batching(args), loader.batching
+def _batching(found: Description, flags: dict[str, Any], loader: ResumableLoader, args: Arguments) -> Batching:
+    """Return the stock run's batching. If the script's sampler overrides a flag now, it did so then too."""
+    was, asked, now = _order_of(args, found), hosts.batching(args), loader.batching
     return Batching(
         batch_size=was.batch_size if now.batch_size == asked.batch_size else now.batch_size,
         world_size=was.ranks if now.world_size == asked.world_size else now.world_size,
@@ -97,7 +182,7 @@ def _batches_per_epoch(loader: ResumableLoader, before: Batching) -> int | None:
 
 
 def _place(state: dict[str, Any], flags: dict[str, Any], before: Batching, length: int, steps: int | None) -> _Place:
-    """The saved epoch is a fraction of `length` batches. It says more than the step, if it fits this data."""
+    """Return the stock run's place: from its fractional epoch if that fits `length` batches, else from its step."""
     step, reached = state["global_step"], state.get("epoch") or 0.0
     epoch = max(math.ceil(reached) - 1, 0)
     batches = round(exact := (reached - epoch) * length)
@@ -116,6 +201,7 @@ def _place(state: dict[str, Any], flags: dict[str, Any], before: Batching, lengt
 
 
 def _after(start: Cursor, batches: int, before: Batching, loader: ResumableLoader, flags: dict[str, Any]) -> Cursor:
+    """Return the cursor that lies `batches` of the stock run's batches after the start of an epoch."""
     if start.kind in ORDERS:
         order = _order(start, before, loader)
         return Cursor(start.epoch, min(batches * before.width, order.size), batches, order=order.describe())
@@ -128,6 +214,7 @@ def _after(start: Cursor, batches: int, before: Batching, loader: ResumableLoade
 
 
 def _report_order(found: Description, cursor: Cursor, place: _Place) -> None:
+    """Tell the user how sure it is that the run goes on in the stock run's order."""
     lost = (
         "DATA ORDER CHANGED: the stock run's order cannot be rebuilt, since {}. This epoch may lose or repeat samples."
     )
@@ -136,7 +223,7 @@ def _report_order(found: Description, cursor: Cursor, place: _Place) -> None:
         logger.warning(lost.format(f"{place.doubt}: the data, or on an earlier resume the batch, has changed"))
     elif exported_order(found.path) == "default":
         logger.warning(lost.format("this is an export of a run in our default order, which only its source records"))
-    elif isinstance(order, DrawnOrder) and not stock_order.is_proven(order, found.path):
+    elif isinstance(order, DrawnOrder) and not _is_proven(order, found.path):
         logger.warning(lost.format("it came from numpy's global generator, and other code drew from that too"))
     elif order is None:
         logger.warning(
