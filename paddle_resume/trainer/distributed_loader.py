@@ -14,7 +14,7 @@ import paddle.distributed as dist
 
 from paddle_resume import lineage
 from paddle_resume.data.cursor import Batches, Cursor, Source
-from paddle_resume.data.loader import ResumableLoader, Sizes, look_into
+from paddle_resume.data.loader import ResumableLoader, Sizes, inspect_loader
 from paddle_resume.data.samplers import iterates_like
 from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError
@@ -33,11 +33,11 @@ def make_resumable(loop: Loop) -> tuple[Loop, ResumableLoader]:
     flags = hosts.batching(loop.args), loop.args.seed, arguments.data_resume(loop.args)
     stock = lineage.ancestor(type(loader), "DistDataLoader")
     if not (stock and iterates_like(loader, stock) and type(loader).__next__ is stock.__next__):
-        return loop, ResumableLoader(loader, *look_into(loader, *flags))
+        return loop, ResumableLoader(loader, *inspect_loader(loader, *flags))
     broadcast = _BroadcastSource(loader, import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place)
 
     def look() -> Sizes:
-        broadcast.source, sizes = look_into(loader._dataloader, *flags)
+        broadcast.source, sizes = inspect_loader(loader._dataloader, *flags)
         return sizes
 
     counts = broadcast.shared(lambda: {name: getattr(loop, name) for name in _COUNTS})

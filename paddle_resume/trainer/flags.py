@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 
 from paddle_resume.errors import listed, unsupported
-from paddle_resume.formats.stock.flags import words
+from paddle_resume.formats.stock.values import split_flag
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
 from paddle_resume.trainer import hosts
@@ -45,7 +45,9 @@ def saves(args: Arguments) -> bool:
 
 
 def wants_background(args: Arguments) -> bool:
-    return bool(hosts.flag(args, "use_async_save")) or "async_save" in words(vars(args), "unified_checkpoint_config")
+    return bool(hosts.flag(args, "use_async_save")) or "async_save" in split_flag(
+        vars(args), "unified_checkpoint_config"
+    )
 
 
 def refuse_unsupported(trainer: Trainer) -> None:
@@ -54,7 +56,8 @@ def refuse_unsupported(trainer: Trainer) -> None:
     used: dict[str, object] = {
         "auto parallel": args.enable_auto_parallel,
         '--sharding "offload"': any(option.value == "offload" for option in args.sharding),
-        "enable_fuse_optimizer_states": "enable_fuse_optimizer_states" in words(vars(args), "sharding_parallel_config"),
+        "enable_fuse_optimizer_states": "enable_fuse_optimizer_states"
+        in split_flag(vars(args), "sharding_parallel_config"),
         "--flatten_param_grads": args.flatten_param_grads,
     }
     used |= {f"{name} on {adapter.name} {adapter.tested}": on for name, on in adapter.refused(trainer).items()}
@@ -76,7 +79,7 @@ def warn_bypassed(trainer: Trainer) -> None:
 def warn_inert(args: Arguments) -> None:
     """Name, in one warning, every stock checkpoint flag that is set and has no effect."""
     reasons = {f"--{name}": reason for name, reason in _INERT.items() if getattr(args, name, None)}
-    if options := [word for word in words(vars(args), "unified_checkpoint_config") if word != "async_save"]:
+    if options := [word for word in split_flag(vars(args), "unified_checkpoint_config") if word != "async_save"]:
         reasons[f'--unified_checkpoint_config "{" ".join(options)}"'] = "weights and optimizer state are saved whole"
     if hosts.flag(args, "ckpt_quant_stage", "O0") != "O0":
         reasons["--ckpt_quant_stage"] = "a quantized checkpoint could not resume exactly"

@@ -3,8 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any, cast
 
-from paddle_resume.data.inherited import InheritedSampler
-from paddle_resume.data.samplers import DefaultSampler, has_length, in_order
+from paddle_resume.data.samplers import DefaultSampler, StockOrderSampler, has_length, make_sequential_sampler
 from paddle_resume.errors import UnsupportedError
 from paddle_resume.redaction import redact
 from paddle_resume.trainer import hosts, script_state
@@ -90,9 +89,9 @@ class _Hooks(_AnyTrainer):
         if self.train_dataset is None or not has_length(self.train_dataset):
             return None
         if not hosts.flag(self.args, "dataloader_shuffle", True):
-            return in_order(self.train_dataset, hosts.batching(self.args))
+            return make_sequential_sampler(self.train_dataset, hosts.batching(self.args))
         if order := self._train_session.stock_order:
-            return InheritedSampler(self.train_dataset, hosts.batching(self.args), order)
+            return StockOrderSampler(self.train_dataset, hosts.batching(self.args), order)
         return DefaultSampler(self.train_dataset, hosts.batching(self.args), self.args.seed)
 
     def _save_checkpoint(self, model: Any, metrics: dict[str, Any] | None = None) -> None:

@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 import paddle
 
-from paddle_resume.data import tail
 from paddle_resume.data.cursor import Batching, Cursor
-from paddle_resume.data.loader import ResumableLoader
+from paddle_resume.data.loader import ResumableLoader, keep_epoch_end, refit_epoch_end
 from paddle_resume.data.orders import ORDERS
 from paddle_resume.distributed import ranks
 from paddle_resume.log import logger
@@ -150,7 +149,7 @@ def translate(saved: Progress, loader: ResumableLoader, loop: Loop, *, same_role
     if saved.batching.width == loader.batching.width:
         return saved
     cursor = saved.resume_cursor
-    return _resuming_at(saved, cursor if loop.len_dataloader else tail.like_before(cursor, saved.batching), loader)
+    return _resuming_at(saved, cursor if loop.len_dataloader else keep_epoch_end(cursor, saved.batching), loader)
 
 
 def _on_these_ranks(saved: Progress, args: Arguments) -> Progress:
@@ -192,7 +191,7 @@ def _at_epoch_start(saved: Progress, loop: Loop) -> Progress:
 
 def _in_other_steps(saved: Progress, loader: ResumableLoader, loop: Loop) -> Progress:
     """Work out the batches and steps that the remaining samples of the epoch make at this run's batch size."""
-    cursor = tail.refitted(saved.resume_cursor, loader.batching)
+    cursor = refit_epoch_end(saved.resume_cursor, loader.batching)
     saved = _resuming_at(saved, cursor, loader)
     if loop.len_dataloader is None:
         return saved

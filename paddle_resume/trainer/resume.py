@@ -8,7 +8,7 @@ import msgspec
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.distributed import ranks
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
-from paddle_resume.formats.stock.folders import WEIGHTS_ONLY_ADVICE
+from paddle_resume.formats.stock.files import WEIGHTS_ONLY_ADVICE
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Restored, ShardingIO
 from paddle_resume.state import rng, tensors
@@ -29,8 +29,8 @@ class TrainerIO(ShardingIO):
 
     def digest(self) -> int:
         """Return a hash of all tensors that this rank would save."""
-        lives = self._state.tensors(self._state.optimizer_state(), weights_only=False)
-        return tensors.digest(live.tensor for live in lives)
+        saved = self._state.tensors(self._state.optimizer_state(), weights_only=False)
+        return tensors.digest(each.tensor for each in saved)
 
     def digest_weights(self) -> int:
         """Return a hash of a sample of this rank's weights, which is quick enough to decide on a warning."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume.core import names
-from paddle_resume.data.inherited import Inherited
+from paddle_resume.data.samplers import StockSettings
 from paddle_resume.distributed import ranks
 from paddle_resume.engine.disks import claimed
 from paddle_resume.engine.saving import DEFAULT_TIMEOUT
@@ -58,7 +58,7 @@ class TrainSession:
         self._trainer = trainer
         self._steering: Steering | None = None
         self.signals = Signals()
-        self.stock_order: Inherited | None = None  # set if the run began under the stock Trainer
+        self.stock_order: StockSettings | None = None  # set if the run began under the stock Trainer
         # A Trainer that trains again keeps its scheduler and its stream, so these two pass from session to session.
         self.schedulers: schedule.SchedulerHistory = previous.schedulers if previous else schedule.SchedulerHistory()
         self._skipped: int = previous._skipped if previous else 0  # samples that the script dropped at some resume

@@ -16,10 +16,10 @@ import paddle
 
 from paddle_resume.core import manifest, names
 from paddle_resume.data.cursor import Batching, Cursor
-from paddle_resume.data.inherited import Inherited
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.data.orders import ORDERS, DrawnOrder, Order, described
-from paddle_resume.data.streams import StreamSource, after_batches
+from paddle_resume.data.orders import ORDERS, DrawnOrder, Order, rebuild_order
+from paddle_resume.data.samplers import StockSettings
+from paddle_resume.data.streams import StreamSource, infer_cursor
 from paddle_resume.distributed import ranks
 from paddle_resume.errors import CheckpointError
 from paddle_resume.formats.stock import description, values
@@ -35,18 +35,18 @@ from paddle_resume.trainer.progress import NOT_SAVED, Progress, StepStart
 class _Metadata(msgspec.Struct, omit_defaults=True):
     """Our own checkpoints record the order in their metadata, if the run began under the stock Trainer."""
 
-    stock_order: Inherited | None = None
+    stock_order: StockSettings | None = None
 
 
 class OtherOrder(CheckpointError):
     """The load fell back to a checkpoint with another order than the one that the host has counted its steps in."""
 
-    def __init__(self, order: Inherited | None) -> None:
+    def __init__(self, order: StockSettings | None) -> None:
         super().__init__("Two loads in a row fell back to different checkpoints. Pass the one to resume from.")
         self.order = order
 
 
-def confirm_order(args: Arguments, expected: Inherited | None, restored: Restored) -> None:
+def confirm_order(args: Arguments, expected: StockSettings | None, restored: Restored) -> None:
     """Raise `OtherOrder` unless the checkpoint that was loaded has the expected order."""
     with contextlib.suppress(msgspec.ValidationError):
         saved = msgspec.convert(restored.metadata, _Metadata).stock_order
@@ -54,7 +54,7 @@ def confirm_order(args: Arguments, expected: Inherited | None, restored: Restore
             raise OtherOrder(order)
 
 
-def find_order(args: Arguments, located: Located) -> Inherited | None:
+def find_order(args: Arguments, located: Located) -> StockSettings | None:
     """Return the stock data order of the newest readable checkpoint. Call on all ranks."""
     if args.ignore_load_lr_and_optim or not located.paths:
         return None
@@ -62,7 +62,7 @@ def find_order(args: Arguments, located: Located) -> Inherited | None:
     return min(filter(None, found), key=lambda first: first[0], default=(0, None))[1]
 
 
-def _first(args: Arguments, located: Located) -> tuple[int, Inherited | None] | None:
+def _first(args: Arguments, located: Located) -> tuple[int, StockSettings | None] | None:
     """Return the index and the order of the first checkpoint that this rank can read."""
     for index, path in enumerate(located.paths):
         # The load comes next, and reports what is wrong.
@@ -75,16 +75,16 @@ def _first(args: Arguments, located: Located) -> tuple[int, Inherited | None] | 
     return None
 
 
-def describe_order(order: Inherited | None) -> dict[str, Any]:
+def describe_order(order: StockSettings | None) -> dict[str, Any]:
     """Return the entry for a checkpoint's metadata."""
     return dict(msgspec.to_builtins(_Metadata(order)))
 
 
-def _order_of(args: Arguments, found: Description) -> Inherited:
+def _order_of(args: Arguments, found: Description) -> StockSettings:
     """Return a stock checkpoint's order. A flag that it does not record is taken to be as it is now."""
     assert found.layout is not None
     flags = vars(args) | found.arguments
-    return Inherited(
+    return StockSettings(
         ranks=found.layout.data_parallel * found.layout.sharding,
         batch_size=flags["per_device_train_batch_size"],
         accumulation=flags["gradient_accumulation_steps"],
@@ -98,7 +98,7 @@ def _is_proven(order: DrawnOrder, folder: Path) -> bool:
 
     A stock run in one process shuffles with numpy's global generator, from which other code may have drawn too.
     """
-    saved = values.generators(folder, 1, "cpu")
+    saved = values.read_generators(folder, 1, "cpu")
     _, key, position, *_ = order.shuffled()[1].get_state()
     return bool(saved) and np.array_equal(saved[0]["numpy"][1], key) and saved[0]["numpy"][2] == position
 
@@ -168,7 +168,7 @@ def _batching(found: Description, flags: dict[str, Any], loader: ResumableLoader
 
 
 def _order(start: Cursor, before: Batching, loader: ResumableLoader) -> Order:
-    order = replace(described(start.order), whole_steps=False)
+    order = replace(rebuild_order(start.order), whole_steps=False)
     return order.for_ranks(before.world_size, loader.dataset_length or order.size)
 
 
@@ -206,7 +206,7 @@ def _after(start: Cursor, batches: int, before: Batching, loader: ResumableLoade
         order = _order(start, before, loader)
         return Cursor(start.epoch, min(batches * before.width, order.size), batches, order=order.describe())
     if start.kind == StreamSource.kind:
-        return after_batches(start, batches, before, max(flags["dataloader_num_workers"], 1))
+        return infer_cursor(start, batches, before, max(flags["dataloader_num_workers"], 1))
     samples = batches * before.width
     if loader.dataset_length:
         samples = min(samples, -(-loader.dataset_length // before.world_size) * before.world_size)
@@ -218,7 +218,7 @@ def _report_order(found: Description, cursor: Cursor, place: _Place) -> None:
     lost = (
         "DATA ORDER CHANGED: the stock run's order cannot be rebuilt, since {}. This epoch may lose or repeat samples."
     )
-    order = described(cursor.order) if cursor.kind in ORDERS else None
+    order = rebuild_order(cursor.order) if cursor.kind in ORDERS else None
     if place.doubt:
         logger.warning(lost.format(f"{place.doubt}: the data, or on an earlier resume the batch, has changed"))
     elif exported_order(found.path) == "default":

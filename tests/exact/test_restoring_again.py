@@ -4,6 +4,7 @@ import pytest
 
 from paddle_resume import CheckpointError, CheckpointNotFoundError
 from tests.kit import data
+from tests.kit.forks import on_ranks
 from tests.kit.hosted import stock
 from tests.kit.runs import assert_exact, build, moments_of, run, weights_of
 
@@ -68,6 +69,17 @@ def test_so_does_a_fresh_run_that_goes_back_to_its_own_checkpoint(tmp_path):
     out = tmp_path / "again"
     again = restored(out, [(8, out / "checkpoint-3")], use_async_save=True)
     assert_exact(again, run(tmp_path / "unbroken"), 3)
+
+
+def go_back_with_sharding(folder):
+    options = {"sharding": "stage1", "max_grad_norm": 0, "use_async_save": True}
+    again = restored(folder / "again", [(5, folder / "again/checkpoint-2")], **options)
+    return again, run(folder / "unbroken", **options)
+
+
+def test_so_do_two_ranks(tmp_path):
+    for again, unbroken in on_ranks(2, go_back_with_sharding, tmp_path):
+        assert_exact(again, unbroken, 2)
 
 
 def test_a_restore_needs_a_running_loop_and_a_checkpoint(tmp_path):

@@ -64,16 +64,16 @@ def test_a_skip_that_the_cursor_cannot_replace_stays(tmp_path, skipped, workers)
 
 @pytest.mark.parametrize("skipped", [12, None], ids=["the script skips again", "it does not"])
 def test_the_resume_after_one_with_such_a_skip_goes_on_where_that_left_off(tmp_path, skipped):
-    def life(steps, skipped, **more):
+    def start(steps, skipped, **more):
         options = {"data": partial(lazy, skipped, 100), "ignore_data_skip": bool(skipped), "max_steps": steps}
         return run(tmp_path, "auto", **STEPS | options | more)
 
-    life(4, None, dataloader_num_workers=2)
-    second = life(6, 8)
+    start(4, None, dataloader_num_workers=2)
+    second = start(6, 8)
     assert second.seen == [8, 9, 10, 11]
     assert any("own skip of 8 samples stays" in warning for warning in second.warnings)
     for steps, skips, seen in [(7, skipped, [12, 13]), (8, None, [14, 15])]:
-        later = life(steps, skips)
+        later = start(steps, skips)
         assert (later.seen, later.warnings) == (seen, [])
 
 

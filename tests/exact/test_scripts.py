@@ -159,12 +159,12 @@ def _after_other_models(layout, out, source, layers_before):
 
 
 def test_stage_3_on_three_ranks_says_when_it_sums_in_another_order(tmp_path):
-    def life(name, source, layers_before):
+    def start(name, source, layers_before):
         return on_ranks(3, _after_other_models, LAYOUTS["stage 3"], tmp_path / name, source, layers_before)
 
-    unbroken = life("unbroken", None, 0)
-    in_order = life("in order", tmp_path / "unbroken", 3)
+    unbroken = start("unbroken", None, 0)
+    in_order = start("in order", tmp_path / "unbroken", 3)
     layouts.assert_exact(in_order, unbroken)
     assert not in_order[0].warnings
     # Now linear_10 comes before linear_9.
-    assert warned(life("other order", tmp_path / "unbroken", 9)[0], "order of Paddle's generated names")
+    assert warned(start("other order", tmp_path / "unbroken", 9)[0], "order of Paddle's generated names")

@@ -13,6 +13,8 @@ import paddlenlp
 import pytest
 from paddle.io.dataloader import dataloader_iter
 from paddlenlp import trainer as stock
+from paddlenlp.data import DistDataLoader
+from paddlenlp.datasets import IterDataset
 
 from paddle_resume import InstallError, ResumeArguments, ResumeMixin, Trainer, TrainingArguments, UnsupportedError
 from paddle_resume.state import rng
@@ -65,22 +67,28 @@ def test_a_trainer_on_which_a_trick_would_not_work_is_refused_by_name(method, ol
     assert named in str(refusal.value)
 
 
-def test_so_is_a_stream_that_skips_in_another_way(monkeypatch):
-    later = type("IterDataset", (), {"skip": lambda self, n: setattr(self, "start", n)})
+def test_a_method_that_a_script_has_patched_is_not_taken_for_another_version():
+    patched = type("Trainer", (), vars(stock.Trainer) | {"_save": lambda self, *args, **kwargs: None})
+    assert issubclass(type("Mine", (ResumeMixin, patched), {}), patched)
+
+
+def test_a_stream_that_skips_in_another_way_is_refused(monkeypatch):
+    later = type("IterDataset", (), {"skip": rewritten(IterDataset.skip, "self.data", "self.source")})
     monkeypatch.setattr("paddlenlp.datasets.dataset.IterDataset", later)
     with pytest.raises(InstallError, match=r"lacks an IterDataset\.skip"):
         type("Mine", (ResumeMixin, stock.Trainer), {})
 
 
-def test_so_is_a_distributed_loader_that_is_made_in_another_way(tmp_path, monkeypatch):
-    monkeypatch.setattr("paddlenlp.data.DistDataLoader", type("DistDataLoader", (), {}))
+def test_a_distributed_loader_that_is_made_in_another_way_is_refused(tmp_path, monkeypatch):
+    init = rewritten(inspect.unwrap(DistDataLoader.__init__), "paddle.io.DataLoader(", "make_loader(")
+    monkeypatch.setattr("paddlenlp.data.DistDataLoader", type("DistDataLoader", (), {"__init__": init}))
     args = TrainingArguments(str(tmp_path), device="cpu", report_to="none")
     args.distributed_dataloader = True
     with pytest.raises(InstallError, match=r"lacks the call of paddle\.io\.DataLoader in DistDataLoader"):
         Trainer(model=models.Smooth(), args=args)
 
 
-def test_so_is_a_paddle_that_starts_its_workers_in_another_way(tmp_path, monkeypatch):
+def test_a_paddle_that_starts_its_workers_in_another_way_is_refused(tmp_path, monkeypatch):
     kind = dataloader_iter._DataLoaderIterMultiProcess
     monkeypatch.setattr(kind, "_init_workers", rewritten(kind._init_workers, "_worker_loop", "_work"))
     with pytest.raises(InstallError, match=r"Paddle 3\.3\.1 lacks a _DataLoaderIterMultiProcess\._init_workers"):

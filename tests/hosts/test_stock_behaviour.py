@@ -175,7 +175,7 @@ def test_a_prefix_resumes_and_opens_with_from_pretrained(tmp_path):
     from paddlenlp.peft.prefix import llama_postprocess_past_key_value as postprocess
 
     def base():
-        with rng.Private():
+        with rng.PrivateGenerators():
             paddle.seed(7)
             return models.llama()
 

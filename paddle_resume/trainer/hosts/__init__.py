@@ -17,7 +17,7 @@ import paddle
 from paddle_resume import installed, lineage, log
 from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import InstallError, UnsupportedError
-from paddle_resume.formats.stock.file_names import TRAINER_STATE, TRAINING_ARGS
+from paddle_resume.formats.stock.files import TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.trainer.hosts.adapters import ADAPTERS, Adapter
 from paddle_resume.trainer.hosts.protocols import Arguments, Control, Loop, Trainer
 

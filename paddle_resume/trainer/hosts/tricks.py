@@ -34,9 +34,10 @@ _TRAINER_METHODS = (
     "_save_checkpoint",
     "create_optimizer_and_scheduler",
     "create_scheduler",
+    "evaluate",
     "save_model",
 )
-_HANDLER_METHODS = ("call_event", "on_optimizer_begin")
+_HANDLER_METHODS = ("call_event", "on_optimizer_begin", "on_prediction_step")
 _LAST_SKIP = "_paddle_resume_skip"
 
 
@@ -58,8 +59,14 @@ def wrapped(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
 
 
 def _uses(owner: object, method: str, pattern: str) -> bool:
-    """Return True if the names that a method's bytecode loads, joined by spaces, contain the pattern."""
-    code = getattr(inspect.unwrap(getattr(owner, method, object)), "__code__", None)
+    """Return True if the names that a method's bytecode loads, joined by spaces, contain the pattern.
+
+    A method that a script has patched says nothing about the version, so it passes.
+    """
+    function = inspect.unwrap(getattr(owner, method, object))
+    if lineage.is_scripts(function):
+        return True
+    code = getattr(function, "__code__", None)
     loads = (each.argval for each in dis.get_instructions(code) if "LOAD_" in each.opname) if code else ()
     return bool(re.search(rf"\b{pattern}\b", re.sub(r"\W+", " ", " ".join(map(str, loads)))))
 
