@@ -23,8 +23,8 @@ def train(folder: str, size: str, steps: int) -> None:
     from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
     from paddle_resume import Trainer, TrainingArguments, cpu_fleet
-    from paddle_resume.distributed import ranks
-    from paddle_resume.trainer.watch import Watch
+    from paddle_resume.distributed.fleet import ranks
+    from paddle_resume.trainer.interruptions import Watch
 
     cpu_fleet.enable()
     args = TrainingArguments(

@@ -6,8 +6,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from paddle_resume.core.pieces import MASTER, Piece, Shape
-from paddle_resume.core.places import Place, Span, even_cut
+from paddle_resume.core.pieces import MASTER, Piece, Place, Shape, Span, cut_evenly
 
 
 class Weight(NamedTuple):
@@ -89,7 +88,7 @@ def _places(job: Job, tensor_rank: int, stage: int, expert_rank: int) -> list[tu
         if weight.split is not None:
             size = job.tensor
             local = weight.shape[weight.split] // size
-            place = place.cut(even_cut(weight.split, local, tensor_rank, size, (1,) * weight.blocks))
+            place = place.cut(cut_evenly(weight.split, local, tensor_rank, size, (1,) * weight.blocks))
         found.append((place, prod(weight.shape) // size))
     return found
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from giants import Job, pieces
 
-from paddle_resume.core import listings, manifest, names
-from paddle_resume.core.geometry import transfers
+from paddle_resume.core import manifest, names
+from paddle_resume.core.geometry import plan_transfers
 from paddle_resume.core.layout import Layout
-from paddle_resume.core.pieces import Piece
-from paddle_resume.core.writes import plan_writes
+from paddle_resume.core.pieces import Piece, drop_expert_rank
+from paddle_resume.core.writes import Bundle, bundle_pieces, decode_listings, encode_bundle, plan_writes
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "llm_examples"))
@@ -32,12 +32,12 @@ MOVED = ["stage 1", "split_param", "stage 3", "tensor"]
 
 
 def _encoded(held: list[Piece]) -> list[bytes]:
-    return [listings.encode(bundle) for bundle in listings.bundled(held, [piece.nbytes < 1 << 16 for piece in held])[0]]
+    return [encode_bundle(bundle) for bundle in bundle_pieces(held, [piece.nbytes < 1 << 16 for piece in held])[0]]
 
 
-def _stored(everyones: list[list[listings.Bundle]]) -> list[manifest.Stored]:
+def _stored(everyones: list[list[Bundle]]) -> list[manifest.Stored]:
     """Each distinct piece, in the file of its first holder. Which holder writes it does not change the count."""
-    holders: dict[listings.Bundle, int] = {}
+    holders: dict[Bundle, int] = {}
     for rank, listing in enumerate(everyones):
         for bundle in listing:
             holders.setdefault(bundle, rank)
@@ -45,7 +45,7 @@ def _stored(everyones: list[list[listings.Bundle]]) -> list[manifest.Stored]:
     for bundle, rank in holders.items():
         name = names.tensor_file_name(bundle.pieces[0].section, rank, len(everyones))
         for piece in bundle.pieces:
-            files.setdefault(listings.identified(piece, set()), name)
+            files.setdefault(drop_expert_rank(piece, set()), name)
     sizes: dict[str, int] = defaultdict(int)
     stored = []
     for piece, name in files.items():
@@ -73,8 +73,8 @@ def _files_needed(stored: list[manifest.Stored], job: Job) -> int:
     saved = defaultdict(list)
     for each in stored:
         saved[each.piece.key].append(each)
-    needed = (listings.identified(piece, set()) for piece in pieces(job, job.ranks // 2))
-    return len({each.file for piece in needed for each in saved[piece.key] if any(transfers(each.piece, piece))})
+    needed = (drop_expert_rank(piece, set()) for piece in pieces(job, job.ranks // 2))
+    return len({each.file for piece in needed for each in saved[piece.key] if any(plan_transfers(each.piece, piece))})
 
 
 def planner_row(job: Job, other: Job) -> str:
@@ -82,7 +82,7 @@ def planner_row(job: Job, other: Job) -> str:
     own = pieces(job, 0)
     started = time.perf_counter()
     encoded[0] = _encoded(own)
-    everyones = listings.decode(encoded)
+    everyones = decode_listings(encoded)
     plan_writes(everyones, 0)
     planning = time.perf_counter() - started
 

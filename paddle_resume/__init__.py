@@ -1,4 +1,4 @@
-"""Exact, elastic and atomic checkpoints for PaddleNLP's Trainer."""
+"""This package gives the Trainer of PaddleNLP and PaddleFormers exact, elastic and atomic checkpoints."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,10 @@ from paddle_resume.errors import (
 )
 
 if TYPE_CHECKING:
-    from paddle_resume.manager.catalog import get_last_checkpoint
-    from paddle_resume.offline.reader import CheckpointReader, open_checkpoint
+    from paddle_resume.manager.selection import get_last_checkpoint
+    from paddle_resume.reader import CheckpointReader, open_checkpoint
     from paddle_resume.sharding_io import Restored, Saved, ShardingIO
-    from paddle_resume.state.declarations import declare_experts, declare_split
+    from paddle_resume.state.places import declare_experts, declare_split
     from paddle_resume.trainer.arguments import ResumeArguments
     from paddle_resume.trainer.mixin import ResumeMixin
     from paddle_resume.trainer.stand_ins import Trainer, TrainingArguments
@@ -53,7 +53,7 @@ __all__ = [
 
 # Importing Paddle takes seconds, and looking at a checkpoint does not need it.
 _HOMES = {
-    "CheckpointReader": "offline.reader",
+    "CheckpointReader": "reader",
     "Restored": "sharding_io",
     "ResumeArguments": "trainer.arguments",
     "ResumeMixin": "trainer.mixin",
@@ -61,10 +61,10 @@ _HOMES = {
     "ShardingIO": "sharding_io",
     "Trainer": "trainer.stand_ins",
     "TrainingArguments": "trainer.stand_ins",
-    "declare_experts": "state.declarations",
-    "declare_split": "state.declarations",
-    "get_last_checkpoint": "manager.catalog",
-    "open_checkpoint": "offline.reader",
+    "declare_experts": "state.places",
+    "declare_split": "state.places",
+    "get_last_checkpoint": "manager.selection",
+    "open_checkpoint": "reader",
 }
 
 

@@ -1,4 +1,4 @@
-"""The exception family."""
+"""This module defines the errors that the package raises."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ class DamagedCheckpointError(CheckpointError):
 
 
 class IncompatibleCheckpointError(CheckpointError):
-    """The checkpoint is sound, but does not fit this model, optimizer, data or release."""
+    """The checkpoint is intact, but does not fit this model, optimizer, data or release."""
 
 
 class InstallError(CheckpointError, ImportError):

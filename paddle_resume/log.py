@@ -1,4 +1,4 @@
-"""The package's logger."""
+"""This module holds the package's logger, and the warnings that people search their logs for."""
 
 import logging
 
@@ -11,6 +11,10 @@ def warn_inexact(cause: str) -> None:
 
 
 def follow(host_logger: str) -> None:
-    """Log through that host's logger from now on. The name stays, so that a script's settings for it keep working."""
+    """Log through that host's logger from now on. The name stays, so a script's settings for it keep working."""
     logger.parent = logging.getLogger(host_logger)
     logger.setLevel(logger.level)  # drops what it has cached about its level
+
+
+def warn_damaged(path: object, fault: object) -> None:
+    logger.warning(f"DAMAGED CHECKPOINT: {fault} {path} is passed over, and is kept for you to look at.")

@@ -1,4 +1,4 @@
-"""The public face of saving and loading."""
+"""This module holds `ShardingIO`, which saves and loads checkpoints for a loop of your own, or for the Trainer."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume.core.layout import Layout
-from paddle_resume.distributed import ranks
-from paddle_resume.engine import finding, loading
+from paddle_resume.core.user_input import parse_path
+from paddle_resume.distributed.fleet import ranks
+from paddle_resume.engine import loading
 from paddle_resume.engine.opened import Restored
-from paddle_resume.engine.request import Request, Saved
-from paddle_resume.engine.saving import DEFAULT_TIMEOUT, Saver
+from paddle_resume.engine.saving import DEFAULT_TIMEOUT, Request, Saved, Saver
 from paddle_resume.errors import CheckpointError
-from paddle_resume.manager.catalog import clean_path
-from paddle_resume.manager.locate import Located
 from paddle_resume.manager.retention import Retention
+from paddle_resume.manager.selection import ResumeSelection, select_for_resume
 from paddle_resume.state.training import TrainingState
+from paddle_resume.storage import open_job_store
 
 __all__ = ["Restored", "Saved", "ShardingIO"]
 
@@ -54,7 +54,7 @@ class ShardingIO:
 
         The first save does this too. Call it earlier to learn of a fault before training.
         """
-        self._saver.prepare(clean_path(output_dir))
+        self._saver.prepare(parse_path(output_dir))
         with ranks.together():
             self._state.base.describe()  # or the first save would pause to hash an adapter's base model
 
@@ -102,14 +102,14 @@ class ShardingIO:
             write_files: Called on one rank of each disk with a folder, to add files to the checkpoint.
         """
         request = Request(
-            run=clean_path(output_dir),
+            run=parse_path(output_dir),
             step=step,
             extra=extra or {},
             metadata=metadata or {},
             weights_only=weights_only,
             background=background,
             defer_optimizer_copy=defer_optimizer_copy,
-            retention=Retention(total_limit, frozenset(keep), keep_every, keep_best),
+            retention=Retention.from_options(total_limit, keep, keep_every, keep_best),
             write_files=write_files,
             metric=metric,
             greater_is_better=greater_is_better,
@@ -131,7 +131,7 @@ class ShardingIO:
         self._saver.wait_for_copy()
 
     def poll(self) -> bool:
-        """Whether the last save is committed. Raises `SaveError` if it failed."""
+        """Return True if the last save is committed. Raises `SaveError` if it failed."""
         return self._saver.poll()
 
     def wait(self) -> None:
@@ -144,14 +144,14 @@ class ShardingIO:
 
     def load(
         self,
-        path: str | os.PathLike[str] | Located,
+        path: str | os.PathLike[str] | ResumeSelection,
         *,
         weights_only: bool = False,
         missing_ok: bool = False,
         strict: bool = True,
         check: Callable[[Restored], None] | None = None,
     ) -> Restored | None:
-        """Restore from a checkpoint's folder, or from the newest sound checkpoint in a run's folder.
+        """Restore from a checkpoint's folder, or from the newest intact checkpoint in a run's folder.
 
         Args:
             weights_only: Restore only the model. A folder from `save_pretrained` will do for that.
@@ -160,10 +160,9 @@ class ShardingIO:
             check: Called before any tensor is changed. It raises to refuse the checkpoint.
         """
         self.wait()
-        if not isinstance(path, Located):
-            path = finding.find(
-                clean_path(path), weights_only=weights_only, missing_ok=missing_ok, each_node=self._each_node
-            )
+        if not isinstance(path, ResumeSelection):
+            store = open_job_store(parse_path(path), ranks, each_node=self._each_node)
+            path = select_for_resume(store, weights_only=weights_only, missing_ok=missing_ok)
         restored = loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)
         if restored and not weights_only and self._load_settles_rates:
             with ranks.together():

@@ -1,4 +1,4 @@
-"""The paddle-resume command. No Paddle."""
+"""This package is the paddle-resume command: its options and its output. It needs no Paddle."""
 
 from paddle_resume.cli.running import main
 

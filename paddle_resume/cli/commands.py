@@ -1,12 +1,16 @@
-"""The commands, their options and their help. Each imports its work only when it runs."""
+"""This module declares the commands, their options and their help. Each imports its work only when it runs."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from paddle_resume import __version__
 from paddle_resume.cli import inputs
 from paddle_resume.cli.output import Report
+
+if TYPE_CHECKING:
+    from paddle_resume.cli.sources import Source
 
 _DEFAULT_SHARD_SIZE = "5GB"
 _DTYPES = inputs.Word(
@@ -43,8 +47,8 @@ def command() -> None:
 @_run
 @click.option("--verify", is_flag=True, help="Read every byte, and exit with 1 if a checkpoint is damaged.")
 @_json
-@inputs.taking_urls
-def list_(run: Path, verify: bool) -> Report:
+@inputs.with_sources
+def list_(run: "Source", verify: bool) -> Report:
     """Show a run's checkpoints, the last saved first.
 
     Marks the best one, and the one that resume_from_checkpoint="auto" would take. The state comes from manifests
@@ -60,11 +64,11 @@ def list_(run: Path, verify: bool) -> Report:
 @click.option("--tensors", is_flag=True, help="List every tensor, with its type and its whole shape.")
 @click.option("--arguments", is_flag=True, help="Show all of the run's flags, and not only the main ones.")
 @_json
-@inputs.taking_urls
-def inspect(path: Path, tensors: bool, arguments: bool) -> Report:
+@inputs.with_sources
+def inspect(path: "Source", tensors: bool, arguments: bool) -> Report:
     """Show a checkpoint's progress, layout, arguments and sizes.
 
-    For a run's folder, that is its newest sound checkpoint.
+    For a run's folder, that is its newest intact checkpoint.
     """
     from paddle_resume.cli import inspecting
 
@@ -75,8 +79,8 @@ def inspect(path: Path, tensors: bool, arguments: bool) -> Report:
 @_path
 @click.option("--finite", is_flag=True, help="Also fail if a tensor holds NaN or infinity.")
 @_json
-@inputs.taking_urls
-def verify(path: Path, finite: bool) -> Report:
+@inputs.with_sources
+def verify(path: "Source", finite: bool) -> Report:
     """Check every byte, and name what is damaged.
 
     Also checks that the saved pieces cover each tensor exactly once. For a run's folder, it checks all checkpoints.
@@ -97,8 +101,8 @@ def verify(path: Path, finite: bool) -> Report:
 )
 @click.option("--weights-only", is_flag=True, help="Judge by the model's weights and buffers alone.")
 @_json
-@inputs.taking_urls
-def diff(a: Path, b: Path, tolerance: float, weights_only: bool) -> Report:
+@inputs.with_sources
+def diff(a: "Source", b: "Source", tolerance: float, weights_only: bool) -> Report:
     """Show how two checkpoints differ, whatever their layouts.
 
     A and B are checkpoints, runs or exports, also in PaddleNLP's formats. They are different if tensors, the position
@@ -114,8 +118,8 @@ def diff(a: Path, b: Path, tolerance: float, weights_only: bool) -> Report:
 @_run
 @click.option("--quick", is_flag=True, help="Check only manifests and file sizes, which misses a flipped bit.")
 @_json
-@inputs.taking_urls
-def latest(run: Path, quick: bool) -> Report:
+@inputs.with_sources
+def latest(run: "Source", quick: bool) -> Report:
     """Print the path of the checkpoint that "auto" would take.
 
     As a resume does, it reads that checkpoint through and passes over damaged ones. It prints no path, and exits
@@ -146,20 +150,21 @@ def latest(run: Path, quick: bool) -> Report:
 )
 @click.option(
     "--visible-cards",
+    "visible_devices",
     type=click.IntRange(1, 1024),
     metavar="N",
-    help="For a unified export of a GPU run: how many cards each process of the stock Trainer will see.",
+    help="For a unified export of a GPU run: how many devices each process of the stock Trainer will see.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace DEST and all that it holds.")
 @_json
-@inputs.taking_urls
+@inputs.with_sources
 def export(
-    path: Path,
+    path: "Source",
     dest: Path,
     form: str,
     dtype: str | None,
     shard_size: int | None,
-    visible_cards: int | None,
+    visible_devices: int | None,
     overwrite: bool,
 ) -> Report:
     """Write whole weights, or a checkpoint for the stock Trainer.
@@ -171,12 +176,12 @@ def export(
             "--dtype and --shard-size are for --format weights. To resume, the stock Trainer needs the saved types, "
             "and in one process it reads only one file of each kind."
         )
-    if form == "weights" and visible_cards:
+    if form == "weights" and visible_devices:
         raise click.UsageError("--visible-cards is for --format unified.")
     from paddle_resume.cli import exporting
 
     shard_size = shard_size or inputs.parse_size(_DEFAULT_SHARD_SIZE)
-    return exporting.export(path, dest, exporting.Options(form, dtype, shard_size, visible_cards, overwrite))
+    return exporting.export(path, dest, exporting.Options(form, dtype, shard_size, visible_devices, overwrite))
 
 
 @command.command()
@@ -204,14 +209,14 @@ def export(
 )
 @click.option("--yes", "-y", is_flag=True, help="Delete. Without this, only show what would go.")
 @_json
-@inputs.taking_urls
-def prune(run: Path, keep: int | None, keep_every: int | None, keep_best: int | None, yes: bool) -> Report:
+@inputs.with_sources
+def prune(run: "Source", keep: int | None, keep_every: int | None, keep_best: int | None, yes: bool) -> Report:
     """Delete a run's older checkpoints, or show which would go.
 
-    The newest sound checkpoint, which is read through first, and the best one always stay. So do damaged ones, links,
+    The newest intact checkpoint, which is read through first, and the best one always stay. So do damaged ones, links,
     renamed copies, and stock checkpoints with no newer one of paddle_resume. Nothing is deleted from a disk while a job
     is saving to RUN.
     """
     from paddle_resume.cli import pruning
 
-    return pruning.prune(run, keep=keep, keep_every=keep_every, keep_best=keep_best, delete=yes)
+    return pruning.prune(run, {"limit": keep, "keep_every": keep_every, "keep_best": keep_best}, delete=yes)

@@ -1,35 +1,35 @@
-"""paddle-resume export."""
+"""This module is `paddle-resume export`, which writes a checkpoint out in one of PaddleNLP's formats."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
+from paddle_resume.cli.sources import Source
 from paddle_resume.errors import UnsupportedError
-from paddle_resume.export import destination, unified, weights
-from paddle_resume.formats.stock_checkpoint import StockCheckpoint
-from paddle_resume.offline import choosing
+from paddle_resume.formats.export import unified, weights
+from paddle_resume.storage.destination import building, refuse_unsafe
 
 
 class Options(NamedTuple):
     format: str
     dtype: str | None
     shard_size: int
-    visible_cards: int | None
+    visible_devices: int | None
     overwrite: bool
 
 
-def export(path: Path, target: Path, options: Options) -> Report:
-    checkpoint = choosing.opened(path, output.meter, weights_only=True)
-    if isinstance(checkpoint, StockCheckpoint):
+def export(source: Source, target: Path, options: Options) -> Report:
+    checkpoint = source.select().open(weights_only=True)
+    if not checkpoint.has_manifest:
         raise UnsupportedError(
             f"{checkpoint.path} is in one of PaddleNLP's own formats already. "
             "To convert it, resume from it with paddle_resume, save once, and export that."
         )
-    destination.refuse_unsafe(target, checkpoint.path, overwrite=options.overwrite)
-    with destination.building(target, overwrite=options.overwrite) as folder:
+    refuse_unsafe(target, checkpoint.path, overwrite=options.overwrite)
+    with building(target, overwrite=options.overwrite) as folder:
         if options.format == "unified":
-            notes = unified.write(checkpoint, folder, output.meter, cards=options.visible_cards)
+            notes = unified.write(checkpoint, folder, output.meter, devices=options.visible_devices)
         else:
             notes = weights.write(checkpoint, folder, output.meter, dtype=options.dtype, shard_size=options.shard_size)
         sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
@@ -41,7 +41,7 @@ def export(path: Path, target: Path, options: Options) -> Report:
         "source": checkpoint.path,
         "path": target,
         "format": options.format,
-        "global_step": checkpoint.manifest.global_step,
+        "global_step": checkpoint.step,
         "bytes": total,
         "files": sorted(sizes),
         "notes": notes,

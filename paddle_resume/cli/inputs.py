@@ -1,4 +1,4 @@
-"""Paths, sizes and words as people type them."""
+"""This module holds the types of the command's arguments, which take paths, sizes and words as people type them."""
 
 import functools
 import re
@@ -10,14 +10,14 @@ from typing import Any
 import click
 
 from paddle_resume.cli.output import Report
-from paddle_resume.mirror import address
+from paddle_resume.core.user_input import is_url, parse_path, parse_url, parse_word
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?(b?)")
 
 
 def parse_size(text: str) -> int:
-    """Bytes. As in PaddleNLP, a GB has 10**9 of them and a GiB 2**30."""
-    if not (match := _SIZE.fullmatch(text.strip().lower())):
+    """Return a size in bytes. As in PaddleNLP, a GB has 10**9 of them and a GiB 2**30."""
+    if not (match := _SIZE.fullmatch(parse_word(text))):
         raise ValueError(f"{text!r} is not a size. Write one such as 5GB, 1.5 GB or 500MiB.")
     number, prefix, binary, _ = match.groups()
     size = int(Fraction(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
@@ -27,30 +27,28 @@ def parse_size(text: str) -> int:
 
 
 def _folder(text: str) -> Path:
-    from paddle_resume.manager.catalog import clean_path
-
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is not a path.")
-    if address.is_url(text):
+    if is_url(text):
         # It may hold a password, so it is not repeated.
         raise ValueError("this must be a folder on a disk, and not a URL.")
-    return clean_path(text)
+    return parse_path(text)
 
 
-def _source(text: str) -> Path | address.Address:
-    return address.parse(text, "The path") if address.is_url(text) else _folder(text)
+def _source(text: str) -> object:
+    from paddle_resume.cli.sources import Source
+
+    return Source(parse_url(text, "The path") if is_url(text) else _folder(text))
 
 
-def taking_urls(command: Callable[..., Report]) -> Callable[..., Report]:
-    """For a command with arguments of the type SOURCE, which then gets folders on a disk for them."""
+def with_sources(command: Callable[..., Report]) -> Callable[..., Report]:
+    """Wrap a command that has arguments of the type SOURCE, so that they are closed after it."""
 
     @functools.wraps(command)
     def run(**options: Any) -> Report:
-        if not any(isinstance(value, address.Address) for value in options.values()):
-            return command(**options)
-        from paddle_resume.cli import remote
+        from paddle_resume.cli.sources import Source, run_with
 
-        return remote.run(command.__name__, command, options)
+        return run_with([each for each in options.values() if isinstance(each, Source)], lambda: command(**options))
 
     return run
 
@@ -62,19 +60,19 @@ def _tolerance(text: str) -> float:
 
 
 class Word(click.Choice):  # type: ignore[type-arg]
-    """One of some words, in any letter case, or a short form of one."""
+    """This type takes one of some words, in any letter case, or a short form of one."""
 
     def __init__(self, *words: str, short: Mapping[str, str] | None = None) -> None:
         super().__init__(words)
         self._short = short or {}
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        word = str(value).strip().lower()
+        word = parse_word(value)
         return super().convert(self._short.get(word, word), param, ctx)
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
-    """Given a bare function, click would repeat the value and drop the reason."""
+    """This type calls a parser. Given a bare function, click would repeat the value and drop the reason."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name, self._parse = name, parse

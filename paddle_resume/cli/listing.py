@@ -1,87 +1,134 @@
-"""paddle-resume list and latest."""
+"""This module implements `paddle-resume list` and `latest`, and the summary of a checkpoint that `inspect` extends."""
 
+import contextlib
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from paddle_resume import formats
 from paddle_resume.cli import output
-from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
-from paddle_resume.core import names
-from paddle_resume.errors import CheckpointError
-from paddle_resume.manager import catalog
-from paddle_resume.offline import choosing, summaries
-from paddle_resume.offline.summaries import DAMAGED, SOUND, Summary
+from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report, number
+from paddle_resume.cli.sources import Source, shown_path
+from paddle_resume.core.info import NATIVE, CheckpointInfo, lookup
+from paddle_resume.core.layout import Layout
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError
+from paddle_resume.formats.base import folder_size
+from paddle_resume.formats.checkpoint import read_json_object
+from paddle_resume.manager.manager import CheckpointManager
+
+# These are the values of "state" in JSON, which scripts compare with.
+INTACT, DAMAGED, UNFINISHED, UNSUPPORTED = "sound", "damaged", "unfinished", "unsupported"
 
 
-def latest(run: Path, *, quick: bool) -> Report:
-    if not (
-        choosing.is_checkpoint(run)
-        and (catalog.is_ours(run) or catalog.is_stock(run) or names.step_of(run.name) is not None)
-    ):
-        path = choosing.newest_sound(run, output.meter, thorough=not quick)
-    elif fault := choosing.obstacle(path := run, output.meter, thorough=not quick):
-        raise fault
-    return Report({"path": path, "global_step": summaries.summarise(path).global_step}, [path])
+def latest(run: Source, *, quick: bool) -> Report:
+    info = run.select().newest(thorough=not quick)
+    if info.weights_only:
+        raise run.store.not_found()
+    path = shown_path(info)
+    return Report({"path": path, "global_step": info.step}, [path if isinstance(path, Path) else str(path)])
 
 
-def examined(path: Path, *, thorough: bool = False) -> Summary:
-    """With the state that a resume would find."""
-    summary = summaries.summarise(path)
-    must_read = thorough or catalog.has_damage_note(path)
-    if summary.state == SOUND and must_read and (fault := choosing.obstacle(path, output.meter, thorough=True)):
-        summaries.set_fault(summary, fault)
-    return summary
-
-
-def list_run(run: Path, *, verify: bool) -> Report:
-    if not run.is_dir():
-        raise choosing.nothing_at(run)
-    is_one = choosing.is_checkpoint(run)
-    found = [examined(path, thorough=verify) for path in ([run] if is_one else summaries.folders_of(run))]
-    auto, problem = (None, None) if is_one else _auto(run, found)
-    best = summaries.lookup(auto and auto.best, str, "name")
-    marks = [{"auto": each is auto, "best": each.path.name == best} for each in found]
-    data = {
-        "run": run,
-        "auto": auto and auto.path,
-        "best": next((each.path for each in found if each.path.name == best), None),
-        "checkpoints": [described(each) | mark for each, mark in zip(found, marks, strict=True)],
-    }
+def list_run(run: Source, *, verify: bool) -> Report:
+    found = run.list_checkpoints() + ([] if run.named else run.store.list_unfinished())
+    if not (found or run.store.exists()):
+        raise run.store.not_found()
+    summaries = {info.path: summarise(info, run.manager, thorough=verify) for info in found}
+    intact = {path for path, summary in summaries.items() if summary["state"] == INTACT}
+    auto, problem = None, None
+    try:
+        if not run.named:
+            auto = run.select().choose(lambda info: info if info.path in intact else None)
+    except CheckpointError as error:
+        problem = str(error)
+    best = next((info for info in found if auto and info.name == auto.best), None)
+    rows = [
+        summary | {"auto": bool(auto and auto.path == path), "best": bool(best and best.path == path)}
+        for path, summary in summaries.items()
+    ]
     head = ("CHECKPOINT", "STEP", "SAMPLES", "AGE", "SIZE", "LAYOUT", "METRIC", "STATE", "")
-    rows = [head, *map(_row, found, marks)]
-    lines = output.table(rows, right=(1, 2, 3, 4)) if found else [f"{run} holds no checkpoint."]
-    if problems := list(dict.fromkeys(filter(None, [*(each.problem for each in found), problem]))):
+    lines = (
+        output.table([head, *map(_row, rows)], right=(1, 2, 3, 4)) if rows else [f"{run.location} holds no checkpoint."]
+    )
+    if problems := list(dict.fromkeys(filter(None, [*(each["problem"] for each in summaries.values()), problem]))):
         lines += ["", *problems]
-    is_damaged = verify and any(each.state == DAMAGED for each in found)
+    data = {
+        "run": run.location,
+        "auto": auto and shown_path(auto),
+        "best": best and shown_path(best),
+        "checkpoints": rows,
+    }
+    is_damaged = verify and any(row["state"] == DAMAGED for row in rows)
     return Report(data, lines, DAMAGED_OR_DIFFERENT if is_damaged else FINE)
 
 
-def _auto(run: Path, found: list[Summary]) -> tuple[Summary | None, str | None]:
-    """What it takes, or why it stops."""
-    sound = {each.path: each for each in found if each.state == SOUND}
-    try:
-        return next((sound[path] for path in catalog.candidates(run) if path in sound), None), None
-    except CheckpointError as error:
-        return None, str(error)
-
-
-def described(summary: Summary) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(summary).items() if name not in ("arguments", "best")}
-    return {"name": summary.path.name, **fields, "age_seconds": summary.age}
-
-
-def number(value: object) -> str | None:
-    return None if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
-
-
-def _row(each: Summary, marks: dict[str, bool]) -> tuple[object, ...]:
+def _row(row: dict[str, Any]) -> tuple[object, ...]:
     return (
-        each.path.name,
-        number(each.global_step),
-        number(each.consumed_samples),
-        None if each.age is None else output.duration(each.age),
-        output.size(each.bytes),
-        each.layout and each.layout["description"],
-        each.metric and f"{each.metric['name']} {number(each.metric['value'])}",
-        each.state if each.format in (summaries.OURS, None) else f"{each.state} ({each.format})",
-        ", ".join(name for name, is_marked in marks.items() if is_marked),
+        row["name"],
+        number(row["global_step"]),
+        number(row["consumed_samples"]),
+        None if row["age_seconds"] is None else output.duration(row["age_seconds"]),
+        output.size(row["bytes"]),
+        row["layout"] and row["layout"]["description"],
+        row["metric"] and f"{row['metric']['name']} {number(row['metric']['value'])}",
+        state_in_words(row) + ("" if row["format"] in (NATIVE, None) else f" ({row['format']})"),
+        ", ".join(mark for mark in ("auto", "best") if row[mark]),
     )
+
+
+def state_in_words(summary: dict[str, Any]) -> str:
+    return "intact" if summary["state"] == INTACT else str(summary["state"])
+
+
+def summarise(info: CheckpointInfo, manager: CheckpointManager, *, thorough: bool = False) -> dict[str, Any]:
+    """Return a checkpoint's facts as the JSON output has them, with the state that a resume would find."""
+    path = shown_path(info)
+    if is_unfinished := info.format is None or (info.weights_only and info.step is not None):
+        state: dict[str, Any] = {"state": UNFINISHED, "problem": f"{path} is a save that has not finished."}
+    else:
+        state = state_of(manager.find_damage(info, thorough=thorough))
+    folder = manager.store.open(info, tensors=False)
+    progress = read_json_object(folder / formats.TRAINER_STATE)
+    return {
+        "name": info.name,
+        "path": path,
+        "format": None if is_unfinished else info.format,
+        **state,
+        "global_step": info.step,
+        "max_steps": lookup(progress, int, "max_steps"),
+        "epoch": lookup(progress, float, "epoch"),
+        "consumed_samples": lookup(info.metadata, int, "consumed_samples"),
+        "saved_at": info.saved_at,
+        "bytes": folder_size(folder),
+        "layout": info.layout and describe_layout(info.layout),
+        "metric": _logged_metric(info, progress),
+        "age_seconds": _age(info),
+    }
+
+
+def state_of(fault: CheckpointError | None) -> dict[str, Any]:
+    state = DAMAGED if isinstance(fault, DamagedCheckpointError) else UNSUPPORTED if fault else INTACT
+    return {"state": state, "problem": fault and str(fault)}
+
+
+def describe_layout(layout: Layout) -> dict[str, Any]:
+    return {"description": str(layout), **msgspec.structs.asdict(layout)}
+
+
+def _age(info: CheckpointInfo) -> float | None:
+    with contextlib.suppress(ValueError, TypeError):
+        return max((datetime.now(timezone.utc) - datetime.fromisoformat(info.saved_at or "")).total_seconds(), 0)
+    return None
+
+
+def _logged_metric(info: CheckpointInfo, progress: object) -> dict[str, Any] | None:
+    """Return the metric that picks the best checkpoint, or else a loss, as it was logged at this very step."""
+    logged: dict[str, Any] = {}
+    for entry in lookup(progress, list, "log_history") or ():
+        if isinstance(entry, dict) and entry.get("step") == info.step:
+            logged |= entry
+    chosen = lookup(info.metadata, str, "arguments", "metric_for_best_model") or "loss"
+    names = ("eval_" + chosen.removeprefix("eval_"), "eval_loss", "loss")
+    found = (name for name in names if isinstance(logged.get(name), int | float))
+    return next(({"name": name, "value": logged[name]} for name in found), None)

@@ -1,4 +1,4 @@
-"""All that the command prints passes through here, so that text from a checkpoint stays text."""
+"""This module prints all of the command's output, and sees to it that text from a checkpoint stays text."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from paddle_resume.core.user_input import Url
 
 FINE, DAMAGED_OR_DIFFERENT, WRONG_USE = 0, 1, 2
 
@@ -21,13 +23,13 @@ class Report(NamedTuple):
 
 
 def printable(text: object) -> str:
-    """Control characters, line breaks and changes of writing direction become their escapes."""
+    """Escape control characters, line breaks and changes of writing direction."""
     text = str(text)
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON has it. NaN and infinity become "nan", "inf" and "-inf"."""
+    """Return the value as strict JSON can hold it. NaN and infinity become "nan", "inf" and "-inf"."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, int | str):
@@ -36,7 +38,7 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(plain, value))
-    return plain(vars(value)) if dataclasses.is_dataclass(value) else str(value)
+    return plain(vars(value)) if dataclasses.is_dataclass(value) and not isinstance(value, Url) else str(value)
 
 
 def show(report: Report, *, as_json: bool) -> None:
@@ -46,7 +48,7 @@ def show(report: Report, *, as_json: bool) -> None:
         print(json.dumps(plain(report.data), indent=2, allow_nan=False))
     for line in () if as_json else report.lines:
         if isinstance(line, os.PathLike) and not sys.stdout.isatty() and hasattr(sys.stdout, "buffer"):
-            # The very bytes of its name, whatever the locale.
+            # A script needs the very bytes of the name, whatever the locale.
             sys.stdout.buffer.write(os.fsencode(line) + b"\n")
         else:
             print(printable(line))
@@ -71,7 +73,7 @@ def meter(label: str, total: int) -> Iterator[Callable[[int], object]]:
 
 
 def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = (), indent: str = "") -> list[str]:
-    """Aligned columns. Those in `right` hold numbers."""
+    """Return the rows in aligned columns. The columns in `right` hold numbers."""
     cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
@@ -79,6 +81,10 @@ def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = (), indent
         return cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
 
     return [(indent + "  ".join(map(padded, range(len(row)), row))).rstrip() for row in cells]
+
+
+def number(value: object) -> str | None:
+    return None if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
 
 
 def size(count: float) -> str:

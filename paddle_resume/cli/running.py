@@ -1,4 +1,4 @@
-"""One call of the command: from its arguments to what is printed and the exit status."""
+"""This module runs one call of the command, and turns every outcome into a message and an exit status."""
 
 import contextlib
 import io
@@ -16,7 +16,7 @@ from paddle_resume.log import logger
 
 
 class _Terminated(BaseException):
-    """SIGTERM, as an exception, so that an export clears up."""
+    """SIGTERM raises this, so that an export clears up after itself."""
 
 
 class _Warnings(logging.Handler):
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> Report:
-    # Only here, where Ctrl-C is caught.
+    # The imports are slow, so they belong where Ctrl-C is caught.
     import click
 
     from paddle_resume.cli.commands import command
@@ -88,7 +88,7 @@ def _failure(message: str, status: int) -> Report:
 
 @contextlib.contextmanager
 def _own_warnings() -> Iterator[None]:
-    """The library's warnings quote checkpoints too."""
+    """Print the library's warnings through `output`, because they quote checkpoints too."""
     handler, propagated = _Warnings(logging.WARNING), logger.propagate
     logger.addHandler(handler)
     logger.propagate = False

@@ -1,33 +1,31 @@
-"""paddle-resume verify."""
+"""This module implements `paddle-resume verify`."""
 
-from pathlib import Path
 from typing import Any
 
+from paddle_resume import formats
 from paddle_resume.cli import output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
+from paddle_resume.cli.sources import Source, shown_path
+from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.errors import listed
-from paddle_resume.manager import catalog
-from paddle_resume.offline import checking, choosing, summaries
 
 
-def verify(path: Path, *, finite: bool) -> Report:
-    is_one = choosing.is_checkpoint(path)
-    paths = [path] if is_one else [entry.path for entry in catalog.scan(path)]
-    if not paths:
-        raise choosing.nothing_at(path)
-    # In a run, such a folder may be a save that is still in flight.
-    skipped = [] if is_one else [each for each in summaries.folders_of(path) if each not in paths]
-    results = [_result(each, finite) for each in paths]
+def verify(source: Source, *, finite: bool) -> Report:
+    if not (found := source.list_checkpoints()):
+        raise source.store.not_found()
+    # In a run, such a folder may be a save that is still being written.
+    skipped = [] if source.named else [info.path for info in source.store.list_unfinished()]
+    results = [_result(info, source, finite) for info in found]
     lines = [line for result in results for line in _lines(result, finite)]
     lines += [f"{each}: skipped, as its save has not finished." for each in skipped]
     ok = all(result["ok"] for result in results)
     return Report({"ok": ok, "checkpoints": results, "skipped": skipped}, lines, FINE if ok else DAMAGED_OR_DIFFERENT)
 
 
-def _result(path: Path, finite: bool) -> dict[str, Any]:
-    found = checking.check(path, output.meter, finite=finite)
+def _result(info: CheckpointInfo, source: Source, finite: bool) -> dict[str, Any]:
+    found = formats.verify(source.manager.store.open(info), output.meter, finite=finite)
     return {
-        "path": path,
+        "path": shown_path(info),
         "ok": not (found.faults or found.non_finite),
         "resumable": found.obstacle is None,
         "has_checksums": found.has_checksums,
@@ -42,7 +40,7 @@ def _lines(result: dict[str, Any], finite: bool) -> list[str]:
         also = ", and all numbers are finite" * finite
         size = output.size(result["bytes"])
         if result["has_checksums"]:
-            return [f"{result['path']}: sound. All {size} match their checksums{also}."]
+            return [f"{result['path']}: intact. All {size} match their checksums{also}."]
         return [
             f"{result['path']}: complete. Its {size} of tensors are readable{also}. "
             "PaddleNLP's formats have no checksums, so a changed value would go unnoticed."

@@ -181,6 +181,3 @@ def move(transfer: Transfer, source: Bytes, target: Bytes, dtype: str) -> None:
 
 def _view(data: Bytes, shape: Shape, window: Window, width: int) -> NDArray[Any]:
     return as_strided(data.view(f"u{width}")[window.start :], shape, [stride * width for stride in window.strides])
-
-
-transfers = plan_transfers  # TEMP

@@ -12,6 +12,8 @@ from paddle_resume.errors import CheckpointError
 T = TypeVar("T")
 
 NATIVE = "paddle_resume"  # the name of our own format
+# These recorded flags differ between any two launches, so no comparison of flags mentions them.
+LAUNCH_FLAGS = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class CheckpointInfo:
     name: str  # in an object store, the path of a step that was saved twice has a suffix that the name lacks
     format: str | None = None  # None if no format recognises the folder
     has_manifest: bool = False  # the format records every piece and its checksums, and commits atomically
+    weights_only: bool = False  # another tool saved a model here, and nothing of a training run
     step: int | None = None  # as it was saved, or else as the folder's name has it
     saved_at: str | None = None
     layout: Layout | None = None

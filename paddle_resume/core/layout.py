@@ -34,8 +34,6 @@ class Layout(Struct, frozen=True, omit_defaults=True):
         """A value that is equal for two layouts if each rank has the same role in both."""
         return self.world_size, self.tensor_parallel, self.pipeline_parallel, self.sep_parallel, self.rank_order
 
-    seats = rank_roles  # TEMP
-
     def __str__(self) -> str:
         if self.world_size == 1:
             return "one process"

@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds and where. It is parsed as untrusted input."""
+"""This module defines the manifest, which says what a checkpoint holds and where. It is untrusted input."""
 
 import codecs
 import contextlib
@@ -11,9 +11,9 @@ import xxhash
 from msgspec import Meta, Struct
 
 from paddle_resume.core import names
+from paddle_resume.core.geometry import first_coverage_fault
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.pieces import Piece
-from paddle_resume.core.writes import first_coverage_fault
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, SaveError
 
 FORMAT_VERSION = 1
@@ -41,20 +41,24 @@ class Stored(Struct, frozen=True):
 
 
 class Metric(Struct, frozen=True):
-    """What a checkpoint scored, for the rule that keeps the best."""
+    """A checkpoint's score, by which the best one is chosen."""
 
     name: str
     value: float
     greater_is_better: bool = False
 
+    def rank_of(self, value: float) -> float:
+        """Return a number by which the values of this metric sort with the best first."""
+        return -value if self.greater_is_better else value
+
 
 class Node(Struct, frozen=True):
-    """Where a folder stands in a save that lies on several disks."""
+    """This record says which part of a save on several disks a folder holds."""
 
-    save: str  # the same on all of them
+    save: str  # an id that the folders of all nodes share
     index: Count
     count: Annotated[int, Meta(ge=1, le=MAX_NODES)]
-    pieces: Count  # distinct ones, in the whole save
+    pieces: Count  # the number of distinct pieces in the whole save
 
     @property
     def manifest_name(self) -> str:
@@ -62,6 +66,8 @@ class Node(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """The content of manifest.json. Its field names are the keys on disk."""
+
     format_version: int = FORMAT_VERSION
     sequence: Count  # the order of saves in a run's folder
     global_step: Count
@@ -81,7 +87,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def identity(self) -> str:
-        """Equal for the folders of one save, and for a copy, whose sequence number may differ."""
+        """An id that all folders and copies of one save share, even if a copy has another sequence number."""
         if self.node:
             return self.node.save
         return checksum(msgspec.json.encode([self.global_step, self.saved_at, self.files]))
@@ -100,7 +106,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def encode(manifest: Manifest) -> bytes:
-    """JSON with a key to a line. The first line holds the checksum of the rest."""
+    """Return JSON with one key on each line. The first line holds the checksum of the rest."""
     fields = msgspec.structs.asdict(manifest).items()
     body = b",\n".join(b'"%s":%s' % (name.encode(), msgspec.json.encode(value)) for name, value in fields) + b"}"
     if len(body) > MAX_MANIFEST_BYTES:
@@ -109,7 +115,7 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def looks_like_one(path: Path) -> bool:
-    """Other tools write files named manifest.json too."""
+    """Return True if the file starts like a manifest of ours. Other tools write a manifest.json too."""
     with contextlib.suppress(OSError, ValueError):
         if path.is_file():
             with path.open("rb") as file:
@@ -118,7 +124,7 @@ def looks_like_one(path: Path) -> bool:
 
 
 def read(path: Path, *, pieces: bool = True) -> Manifest:
-    """Parsing the pieces of a large job takes seconds, so whoever needs none should leave them out."""
+    """Read and check a manifest. Leave out the `pieces` if you need none, since those of a large job take seconds."""
     try:
         # Opening a pipe would block.
         if not path.is_file():
@@ -130,7 +136,7 @@ def read(path: Path, *, pieces: bool = True) -> Manifest:
         raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def decode(data: bytes, path: Path, *, pieces: bool = True) -> Manifest:
+def decode(data: bytes, path: object, *, pieces: bool = True) -> Manifest:
     # Editors and version control add these without changing the content.
     data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").rstrip()
     head = _CHECKSUM_LINE.match(data)

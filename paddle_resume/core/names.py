@@ -1,4 +1,4 @@
-"""The names of what a run's folder and a checkpoint's folder hold."""
+"""This module names the files and folders inside a run's folder and inside a checkpoint."""
 
 import re
 from pathlib import Path
@@ -36,12 +36,12 @@ def step_of(name: str) -> int | None:
 
 
 def replaced(path: Path) -> Path:
-    """Where the checkpoint `path` waits while a save of the same step takes its place."""
+    """Return where the checkpoint `path` waits while a save of the same step takes its place."""
     return path.with_name(_REPLACED + path.name)
 
 
 def original(path: Path) -> Path:
-    """The reverse of `replaced`. Any other path stays as it is."""
+    """Reverse `replaced`. Any other path stays as it is."""
     name = path.name.removeprefix(_REPLACED)
     return path if step_of(name) is None else path.with_name(name)
 
@@ -51,7 +51,7 @@ def tensor_file_name(section: Section, rank: int, world_size: int) -> str:
 
 
 def node_manifest_name(index: int, count: int) -> str:
-    """A second name, by which a node's manifest survives when the nodes' folders are copied into one."""
+    """Return the second name of a node's manifest, which survives when the nodes' folders are copied into one."""
     return f"manifest-{index + 1:05}-of-{count:05}.json"
 
 
@@ -61,10 +61,10 @@ def node_of(name: str) -> int | None:
 
 
 def is_of_a_node(name: str) -> bool:
-    """Whether a save on several disks writes such a file, which one node's manifest may not list."""
+    """Return True if a save on several disks writes such a file. One node's manifest need not list it."""
     return name == UNCONFIRMED or node_of(name) is not None or bool(_TENSORS.fullmatch(name))
 
 
 def is_our_file(name: str) -> bool:
-    """Whether only this package writes a file of that name."""
+    """Return True if only this package writes a file of that name."""
     return bool(_OURS.fullmatch(name))

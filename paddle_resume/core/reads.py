@@ -165,6 +165,3 @@ def convert_floats(data: Bytes, dtype: str, wanted: str) -> Bytes:
 def are_far_apart(copy: NDArray[Any], first: NDArray[Any]) -> bool:
     """Return True if two pipeline stages' copies of a tied weight differ by more than rounding explains."""
     return bool(np.abs(copy - first).max(initial=0) > 0.1 * np.abs(first).max(initial=0))
-
-
-readers = assign_readers  # TEMP

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from paddle_resume.core.geometry import first_coverage_fault as first_coverage_fault  # TEMP: drop the "as"
+from paddle_resume.core.geometry import first_coverage_fault
 from paddle_resume.core.pieces import Piece, Section, drop_expert_rank, find_ambiguous_experts, kind_of
 from paddle_resume.errors import SaveError
 

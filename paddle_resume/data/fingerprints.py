@@ -10,7 +10,7 @@ import paddle
 import xxhash
 
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import digest, encoded
+from paddle_resume.state.tensors import digest, try_encode
 
 UNKNOWN = 0
 _DATA = (int, float, str, bytes, list, tuple, dict, np.ndarray, np.generic, paddle.Tensor)
@@ -42,7 +42,7 @@ def fingerprint(value: object) -> int:
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError):
             return xxhash.xxh3_64_intdigest(encoder.encode(value))
     # This encoding is slower, and takes integers of any size.
-    return xxhash.xxh3_64_intdigest(data) if (data := encoded(value)) else UNKNOWN
+    return xxhash.xxh3_64_intdigest(data) if (data := try_encode(value)) else UNKNOWN
 
 
 def warn_unrepeatable(what: str) -> None:

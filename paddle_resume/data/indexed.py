@@ -23,7 +23,7 @@ from paddle_resume.data.replay import ReplaySource, show_progress
 from paddle_resume.data.workers import Result, collate, run_reader
 from paddle_resume.log import logger
 from paddle_resume.state import objects, rng
-from paddle_resume.state.tensors import encoded, from_raw
+from paddle_resume.state.tensors import from_raw, try_encode
 
 # A record describes the last batch of one worker, or of the main process. Checkpoints hold these keys:
 #   job            the batch's `Job`, encoded, or None if its indices cannot be encoded
@@ -190,12 +190,12 @@ class _Reader(paddle.io.Dataset):
     def __getitem__(self, job: Job | None) -> Result:
         prepare, self.prepare = self.prepare, None
         # Only the main process shares its generators with the model.
-        with contextlib.nullcontext() if self._loader.num_workers else rng.Private():
+        with contextlib.nullcontext() if self._loader.num_workers else rng.PrivateGenerators():
             repeats = prepare is None or prepare()
             if job is None:
                 return Result(repeats=repeats)
             batch, before, after = self._state.track(partial(self._read_batch, job))
-            record = {"job": encoded(job), "fingerprint": fingerprint(batch), "before": before, "after": after}
+            record = {"job": try_encode(job), "fingerprint": fingerprint(batch), "before": before, "after": after}
         return Result(batch, record, repeats)
 
     def restore(self, record: Record, history: Iterable[Job] | None) -> bool:
@@ -264,6 +264,6 @@ class _Reader(paddle.io.Dataset):
     def _read_samples(self, job: Job) -> list[Any]:
         samples = []
         for index, seed in zip(*job, strict=True):
-            rng.seed_host(seed)
+            rng.seed_cpu(seed)
             samples.append(self._loader.dataset[index])
         return samples

@@ -214,6 +214,3 @@ def _fill_last_step(batches: Batches, cursor: Cursor, batching: Batching) -> Bat
     if cursor.samples - step_began_at > fill_over:
         for batch in islice(cycle(step), batching.accumulation - len(step)):
             yield copy.copy(batch), cursor
-
-
-look_into = inspect_loader  # TEMP

@@ -176,6 +176,3 @@ def rebuild_order(description: dict[str, Any]) -> Order:
     """Return the order that `Order.describe` described."""
     fields = dict(description)
     return ORDERS[fields.pop("kind")](**fields)
-
-
-described = rebuild_order  # TEMP

@@ -52,7 +52,9 @@ class ReplaySource(Source):
         self._batching = batching
         self._of_indices = of_indices
         self._forgets_epochs = of_indices and samplers.forgets_epochs(self._iterable)
-        self._fork: tuple[rng.HostState, rng.Private] | None = None  # a sampler's generators, at the fork and now
+        self._fork: tuple[rng.CpuState, rng.PrivateGenerators] | None = (
+            None  # a sampler's generators, at the fork and now
+        )
 
     def start(self, epoch: int, previous: Cursor) -> Cursor:
         past = self._list_epochs(previous) if previous.kind == self.kind else ()
@@ -80,7 +82,7 @@ class ReplaySource(Source):
     def _count_samples(self, item: Any) -> int:
         return len(item) if self._of_indices else self._batching.batch_size
 
-    def _iterate(self, state: rng.HostState) -> Iterator[Any]:
+    def _iterate(self, state: rng.CpuState) -> Iterator[Any]:
         """Yield one epoch's items, starting with the global generators in `state`.
 
         The first item draws from the global generators, as in the stock loop. A sampler's later items draw from a fork
@@ -89,7 +91,7 @@ class ReplaySource(Source):
         state.apply()
         iterator = iter(self._iterable)
         item = next(iterator, _END)
-        private = rng.Private()
+        private = rng.PrivateGenerators()
         self._fork = (private.state, private) if self._of_indices else None
         while item is not _END:
             yield item
@@ -101,7 +103,7 @@ class ReplaySource(Source):
         if self._fork is not None:
             forked_at, private = self._fork
             ended = private.state.plain()
-            rng.HostState({name: ended[name] for name in forked_at.equal_to(rng.HostState())}).apply()
+            rng.CpuState({name: ended[name] for name in forked_at.equal_to(rng.CpuState())}).apply()
             self._fork = None
 
     def batches(self, cursor: Cursor) -> Batches:
@@ -140,14 +142,14 @@ class ReplaySource(Source):
         if count < wanted and same_ranks:
             raise make_too_short_error(self.kind, count * world, cursor.samples)
 
-    def _has_drawn(self, since: rng.HostState) -> bool:
+    def _has_drawn(self, since: rng.CpuState) -> bool:
         """Return True if iterating may have drawn from the generators since they were in that state."""
-        return self._fork is None or len(since.equal_to(self._fork[1].state)) < len(rng.HOST)
+        return self._fork is None or len(since.equal_to(self._fork[1].state)) < len(rng.CPU_GENERATORS)
 
 
-def _decode_generators(encoded: bytes | None) -> rng.HostState:
+def _decode_generators(encoded: bytes | None) -> rng.CpuState:
     """Return the saved state of the global generators, or their present state if none was saved."""
-    return rng.HostState(values.decode(encoded, "A sampler's generator") if encoded else None)
+    return rng.CpuState(values.decode(encoded, "A sampler's generator") if encoded else None)
 
 
 def _spell(indices: Iterable[Any]) -> bytes:

@@ -139,6 +139,3 @@ def set_epoch(loader: object, epoch: int) -> None:
     is_paddles = isinstance(sampler, paddle.io.DistributedBatchSampler | DefaultSampler)
     if is_paddles or lineage.is_a(sampler, "MappingBatchSampler"):
         sampler.set_epoch(epoch)
-
-
-in_order = make_sequential_sampler  # TEMP

@@ -23,7 +23,7 @@ from paddle_resume.data.fingerprints import UNKNOWN, fingerprint
 from paddle_resume.data.replay import make_too_short_error, show_progress
 from paddle_resume.log import logger
 from paddle_resume.state import objects, rng
-from paddle_resume.state.tensors import encoded
+from paddle_resume.state.tensors import try_encode
 
 # A position in one copy of a stream. Checkpoints hold these keys, and any of them may be absent:
 #   read            how many items were consumed
@@ -116,15 +116,15 @@ class StreamReader:
 
     def __init__(self, stream: Stream, seed: int, bookmark: Bookmark | None = None) -> None:
         self._stream = stream
-        self._private = rng.Private()
+        self._private = rng.PrivateGenerators()
         self.numbers_before = stream.traces.read_numbers() if stream.stateful else {}
         self.count = bookmark.at if bookmark else 0  # the items of the epoch that have been read
         self.head: list[Any] = []  # the epoch's first batch, if this iteration gave it
         with self._private:
-            rng.seed_host(seed)
+            rng.seed_cpu(seed)
             if bookmark:
                 stream.dataset.set_for_one_epoch(bookmark.state)
-                rng.HostState(values.decode(bookmark.rng, "The stream's generators")).apply()
+                rng.CpuState(values.decode(bookmark.rng, "The stream's generators")).apply()
         self.began_at = bookmark or self.take_bookmark(quietly=True)
         with self._private:
             self.items: Iterator[Any] = iter(stream.dataset)
@@ -171,7 +171,7 @@ def seek(stream: Stream, position: Position, seed: int, past: Past) -> tuple[Str
         repeats = _compare(stream, reader, position, items_only=True) > _Match.NONE
         if "first" in position and position.get("read"):
             reader.skip_to(1)
-            first = [xxhash.xxh3_64_hexdigest(encoded(item) or b"") for item in reader.head[:1]]
+            first = [xxhash.xxh3_64_hexdigest(try_encode(item) or b"") for item in reader.head[:1]]
             repeats &= first == [position["first"]]
     else:
         is_checked = stream.mode is not DataResume.STATE and position.get("earlier")

@@ -23,7 +23,7 @@ from paddle_resume.data.workers import Result, collate, run_reader
 from paddle_resume.errors import CheckpointError, IncompatibleCheckpointError
 from paddle_resume.log import logger
 from paddle_resume.state import rng
-from paddle_resume.state.tensors import encoded, from_raw
+from paddle_resume.state.tensors import from_raw, try_encode
 
 # A resume reads at least this many items again, to check the stream's state.
 CHECKED_ITEMS = 32
@@ -58,7 +58,7 @@ class StreamSource(Source):
         self._collator = DataState(flags.rank, collator=loader.collate_fn)
         self._copies = 1 if is_sliced else flags.world_size
         # Where each rank reads for itself, the streams must be alike only if the script seeded the ranks alike.
-        generators = rng.HostState().plain()
+        generators = rng.CpuState().plain()
         self._seed = seed if self._copies == 1 else rng.digest([generators[name] for name in rng.OFTEN_SHARED])
 
     def start(self, epoch: int, previous: Cursor) -> Cursor:
@@ -137,7 +137,7 @@ class StreamSource(Source):
                 yield Result()
             for samples, changes in self._take_samples(reader, cursor.order[_POSITIONS][worker]):
                 make_batch = partial(collate, self._loader, samples, rng.mix(seed, reader.count, rank))
-                with rng.Private():
+                with rng.PrivateGenerators():
                     batch, _, after = self._collator.track(make_batch)
                 yield Result(batch, (worker, changes | {"collator": after}))
         except CheckpointError as error:
@@ -158,7 +158,7 @@ class StreamSource(Source):
             changes = recorder.record(items, is_full=is_full)
             if self._stream.stateful and self._fills_last and not head:
                 head = reader.head or items[:]
-                changes["head"] = encoded(head)
+                changes["head"] = try_encode(head)
             if self._fills_last and not is_full:
                 if is_head_lost:
                     logger.warning(
@@ -243,6 +243,3 @@ def _count_items(positions: tuple[Position, ...]) -> int:
 
 def _derive_seed(cursor: Cursor, worker: int) -> int:
     return rng.mix(cursor.order["seed"], cursor.epoch, worker)
-
-
-after_batches = infer_cursor  # TEMP

@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 def collate(loader: paddle.io.DataLoader, samples: list[Any], seed: int) -> Any:
     """Call the loader's collator with the CPU's generators seeded from `seed`."""
-    rng.seed_host(rng.mix(seed, "collate"))
+    rng.seed_cpu(rng.mix(seed, "collate"))
     return (loader.collate_fn or default_collate_fn)(samples)
 
 

@@ -1,4 +1,4 @@
-"""Matching a run's tensors with a checkpoint's, and refusing the load if they do not fit. No value changes here."""
+"""This module matches a run's tensors with a checkpoint's, and refuses the load if they do not fit."""
 
 import contextlib
 from collections import defaultdict
@@ -10,20 +10,27 @@ import numpy as np
 import paddle
 from msgspec.structs import replace
 
-from paddle_resume.core import listings
-from paddle_resume.core.arrays import converted, far_apart
-from paddle_resume.core.pieces import ITEM_SIZES, TIED, Key, Piece, is_of_extra_model
-from paddle_resume.core.places import Place
-from paddle_resume.core.reads import Misfit, SavedTensors, is_master
-from paddle_resume.distributed import ranks
-from paddle_resume.engine.planner import exchanged
+from paddle_resume.core.pieces import (
+    ITEM_SIZES,
+    TIED,
+    Key,
+    Piece,
+    Place,
+    drop_expert_rank,
+    find_ambiguous_experts,
+    is_of_extra_model,
+)
+from paddle_resume.core.reads import Misfit, SavedTensors, are_far_apart, convert_floats, is_master
+from paddle_resume.core.writes import bundle_pieces, distinct_pieces
+from paddle_resume.distributed.fleet import ranks
+from paddle_resume.engine.planner import gather_listings
 from paddle_resume.engine.reading import Source
 from paddle_resume.errors import IncompatibleCheckpointError, listed
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.log import logger
 from paddle_resume.state import topology
 from paddle_resume.state.optimizer import OptimizerState
-from paddle_resume.state.tensors import Live
+from paddle_resume.state.tensors import LiveTensor
 from paddle_resume.state.training import TrainingState
 
 _OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
@@ -31,10 +38,10 @@ _FUSION_ADVICE = "If these parameters have never had a gradient, resume without 
 _LENIENT_ADVICE = "To go on without the tensors that do not match, pass --ignore_unmatched_tensors true (strict=False)."
 
 
-def needed_by_all(lives: Iterable[Live]) -> list[Piece]:
-    """Collective. The whole tensors of which any rank holds a piece."""
+def needed_by_all(lives: Iterable[LiveTensor]) -> list[Piece]:
+    """Return the whole tensors of which any rank holds a piece. Call on all ranks."""
     wholes = [live.piece.whole() for live in lives]
-    return listings.distinct_pieces(exchanged(listings.bundled(wholes, [False] * len(wholes))[0]))
+    return distinct_pieces(gather_listings(bundle_pieces(wholes, [False] * len(wholes))[0]))
 
 
 def _refusal(path: Path, what: str, lines: list[str], advice: str) -> IncompatibleCheckpointError:
@@ -55,6 +62,8 @@ def judge(misfit: Misfit, path: Path, what: str, advice: str, *, strict: bool, f
 
 @dataclass
 class Fit:
+    """The saved pieces that fill this rank's live tensors."""
+
     common: list[Source] = field(default_factory=list)
     own: list[Source] = field(default_factory=list)
     missing: list[Key] = field(default_factory=list)  # weights that stay as they are
@@ -62,6 +71,8 @@ class Fit:
 
 
 class Fitting:
+    """This class compares one checkpoint with the run. It changes no value, so a refusal leaves the run as it was."""
+
     def __init__(self, state: TrainingState, checkpoint: Checkpoint, *, strict: bool) -> None:
         self._state = state
         self._checkpoint = checkpoint
@@ -71,16 +82,19 @@ class Fitting:
         self._ambiguous: set[str] = set()
 
     def _place_of(self, name: str, tensor: paddle.Tensor) -> Place:
-        place, seat = self._state.places.of(name, tensor).as_saved(self._checkpoint.holds), topology.tensor_seat()
-        if place.boxes and self._checkpoint.manifest.layout.tensor_parallel == seat.degree > 1:
-            return place.as_cut_in(self._checkpoint.pieces_of(Key("model", place.name, part=place.part)), *seat)
+        place, tensor_rank = (
+            self._state.places.of(name, tensor).as_saved(self._checkpoint.holds),
+            topology.tensor_parallel(),
+        )
+        if place.boxes and self._checkpoint.manifest.layout.tensor_parallel == tensor_rank.degree > 1:
+            return place.as_cut_in(self._checkpoint.pieces_of(Key("model", place.name, part=place.part)), *tensor_rank)
         return place
 
     def _identified(self, piece: Piece) -> Piece:
-        return listings.identified(piece, self._ambiguous)
+        return drop_expert_rank(piece, self._ambiguous)
 
     def fit(self, *, weights_only: bool, omitted: Container[str] = ()) -> Fit:
-        """Collective. Gives the optimizer room for the saved state, unless the load is refused.
+        """Match all tensors, and give the optimizer room for the saved state, or raise. Call on all ranks.
 
         `omitted` are weights that the checkpoint's format never holds.
         """
@@ -89,7 +103,7 @@ class Fitting:
             lives = [live for live in self._state.weights(self._place_of) if live.piece.name not in omitted]
             optimizer = None if weights_only else self._state.optimizer_state(self._place_of)
         weights = needed_by_all(lives)
-        self._ambiguous = listings.ambiguous_experts(weights)
+        self._ambiguous = find_ambiguous_experts(weights)
         weights = [self._identified(piece) for piece in weights]
         misfit = self._saved.misfit(weights, "model")
         judge(misfit, self._checkpoint.path, "model", "Build the model that saved it.", strict=self._strict)
@@ -107,8 +121,8 @@ class Fitting:
                         fit.own.append(Source(replace(piece, rank=owner), live))
         return fit
 
-    def _fit_extra_models(self) -> list[tuple[SavedTensors, list[Live]]]:
-        """Adding or removing such a model is a script's right, so it is no error."""
+    def _fit_extra_models(self) -> list[tuple[SavedTensors, list[LiveTensor]]]:
+        """Match the extra models. A script may add or remove one, so that is only a warning."""
         held = defaultdict(list)
         for piece in filter(is_of_extra_model, self._checkpoint.pieces("optimizer")):
             held[piece.name.rpartition("/")[0] + "/"].append(piece)
@@ -120,7 +134,7 @@ class Fitting:
             with ranks.together():
                 saved, lives = SavedTensors(held.pop(model.prefix)), model.listing(self._checkpoint.holds)
             needed = needed_by_all(lives)
-            self._ambiguous |= listings.ambiguous_experts(needed)
+            self._ambiguous |= find_ambiguous_experts(needed)
             misfit = saved.misfit(map(self._identified, needed), "optimizer")
             judge(misfit, path, "extra model", "Build the model that saved it.", strict=self._strict)
             fitting.append((saved, lives))
@@ -128,7 +142,7 @@ class Fitting:
             logger.warning(f"{path} holds {prefix[:-1]}, which this run does not use.")
         return fitting
 
-    def _fit_optimizer(self, optimizer: OptimizerState, weights: list[Piece]) -> list[Live]:
+    def _fit_optimizer(self, optimizer: OptimizerState, weights: list[Piece]) -> list[LiveTensor]:
         saved, path = self._saved, self._checkpoint.path
         with contextlib.ExitStack() as attempt:
             with ranks.together():
@@ -159,8 +173,8 @@ class Fitting:
                 raise _refusal(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)
             logger.warning(f"The optimizer has changed: {change}. Its state is taken over if the slots are the same.")
 
-    def _check_shared_counters(self, lives: Sequence[Live]) -> None:
-        """Collective. With tensor fusion, the parameters of one buffer have one step count."""
+    def _check_shared_counters(self, lives: Sequence[LiveTensor]) -> None:
+        """Raise if saved step counts differ where tensor fusion keeps one for a whole buffer. Call on all ranks."""
         sharers = defaultdict(list)
         for live in lives:
             if piece := self._saved.source(self._identified(live.piece)):
@@ -175,17 +189,17 @@ class Fitting:
                     raise _refusal(self._checkpoint.path, "optimizer", [line], "Resume without tensor fusion.")
 
     def _owner_of_copy(self, piece: Piece) -> int | None:
-        """The saved rank whose own copy this rank takes, if any. Otherwise it takes the common one."""
+        """Return the saved rank whose own copy this rank takes, or None if it takes the common copy."""
         copies, was = self._checkpoint.own_copies(piece), self._checkpoint.manifest.layout
-        if was.seats == self._state.layout.seats:
+        if was.rank_roles == self._state.layout.rank_roles:
             return ranks.rank() if ranks.rank() in copies else None
-        seat = topology.tensor_seat()
-        if seat.rank and was.tensor_parallel == seat.degree and was.rank_order[-1:] == ("tensor",):
-            return min((rank for rank in copies if rank % seat.degree == seat.rank), default=None)
+        tensor_rank = topology.tensor_parallel()
+        if tensor_rank.rank and was.tensor_parallel == tensor_rank.degree and was.rank_order[-1:] == ("tensor",):
+            return min((rank for rank in copies if rank % tensor_rank.degree == tensor_rank.rank), default=None)
         return None
 
     def _untrained(self, optimizer: OptimizerState) -> set[str]:
-        """Where the saved list of parameters without a gradient does not speak of all, their state tells."""
+        """Return the parameters without a gradient, judged by their state where the saved list is incomplete."""
         weights = optimizer.weights()
         untrained = {name for name, weight in weights.items() if not self._saved.source(self._identified(weight))}
         if (
@@ -197,7 +211,7 @@ class Fitting:
         return untrained
 
     def _warn_of_untied(self, needed: list[Piece]) -> None:
-        """Collective. A model that initialises its weights after Fleet has tied them trains two different ones."""
+        """Warn if tied weights differed, as when they are initialised after Fleet tied them. Call on all ranks."""
         wanted = {piece.key for piece in needed}
         pairs = []
         for key, saved in self._saved.tensors.items() if ranks.rank() == 0 else ():
@@ -206,7 +220,7 @@ class Fitting:
                 pairs.append((start, replace(start, part="")))
         self._checkpoint.fetch(piece for pair in pairs for piece in pair)
         with ranks.together():
-            apart = [copy.name for copy, first in pairs if far_apart(self._floats(copy), self._floats(first))]
+            apart = [copy.name for copy, first in pairs if are_far_apart(self._floats(copy), self._floats(first))]
         if apart:
             logger.warning(
                 f"The pipeline's stages held different values for the tied {listed(apart)}. This layout has one copy, "
@@ -214,4 +228,4 @@ class Fitting:
             )
 
     def _floats(self, piece: Piece) -> "np.ndarray[tuple[int], np.dtype[np.float64]]":
-        return converted(self._checkpoint.read(piece), piece.dtype, "F64").view(np.float64)
+        return convert_floats(self._checkpoint.read(piece), piece.dtype, "F64").view(np.float64)

@@ -1,4 +1,4 @@
-"""The ranks' agreement on who writes what in a save."""
+"""This module lets the ranks agree on which of them writes which piece of a save."""
 
 from array import array
 from collections import defaultdict
@@ -9,35 +9,44 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
-from paddle_resume.core import listings
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.pieces import Piece
-from paddle_resume.core.writes import Share, Site, copies_to_write, plan_writes
-from paddle_resume.distributed import ranks
-from paddle_resume.engine.disks import Disk
+from paddle_resume.core.writes import (
+    Bundle,
+    Listing,
+    Share,
+    Site,
+    bundle_pieces,
+    copies_to_write,
+    decode_listings,
+    encode_bundle,
+    plan_writes,
+)
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.formats.tensor_file import Payload
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import Live, host_bytes
+from paddle_resume.state.tensors import LiveTensor, cpu_bytes
+from paddle_resume.storage.folder import Disk
 
-SPARE_BYTES = 64 << 20  # of all ranks together
+SPARE_BYTES = 64 << 20  # the limit for copying all ranks' own values to every disk
 
 
-class Assignment(NamedTuple):
+class Plan(NamedTuple):
     """What one rank writes."""
 
-    tensors: list[Live]
+    tensors: list[LiveTensor]
     values: list[Payload]
-    total: int = 0  # on several disks: the distinct pieces of the whole save
-    has_all_weights: bool = True  # the rank's disk
+    piece_count: int = 0  # on several disks, the number of distinct pieces in the whole save
+    has_all_weights: bool = True  # the rank's disk gets a copy of every weight
 
 
-def exchanged(listing: listings.Listing) -> list[list[listings.Bundle]]:
-    """Collective. Every rank's listing."""
-    return listings.decode(ranks.gather_distinct(map(listings.encode, listing)))
+def gather_listings(listing: Listing) -> list[list[Bundle]]:
+    """Return every rank's listing. Call on all ranks."""
+    return decode_listings(ranks.gather_distinct(map(encode_bundle, listing)))
 
 
 class Planner:
-    """Keeps its plan for as long as no rank's pieces change."""
+    """The planner keeps its plan for as long as no rank's pieces change."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -47,21 +56,21 @@ class Planner:
         self._share = Share()
         self._warned = False
 
-    def _may_drift(self, live: Live) -> bool:
+    def _may_drift(self, live: LiveTensor) -> bool:
         # Paddle clips gradients by a norm that includes each rank's own experts, so no replica is safe then.
         if live.may_drift or self._layout.expert_parallel > 1:
             return True
         # Nor does anything average the gradients of a weight that tensor parallel leaves whole.
         return self._layout.tensor_parallel > 1 and not live.piece.boxes
 
-    def share(self, lives: list[Live], blobs: dict[str, bytes], disk: Disk) -> Assignment:
-        """Collective. Each disk gets one copy of all that its ranks hold."""
+    def plan(self, lives: list[LiveTensor], blobs: dict[str, bytes], disk: Disk) -> Plan:
+        """Plan so that each disk gets one copy of all that its ranks hold. Call on all ranks."""
         pieces = [live.piece for live in lives]
         if any(ranks.gather((pieces, disk) != (self._pieces, self._disk))):
-            listing, order = listings.bundled(pieces, list(map(self._may_drift, lives)))
-            everyones = exchanged(listing)
+            listing, order = bundle_pieces(pieces, list(map(self._may_drift, lives)))
+            listings = gather_listings(listing)
             with ranks.together():
-                share = plan_writes(everyones, ranks.rank(), disk.members if disk.count > 1 else None)
+                share = plan_writes(listings, ranks.rank(), disk.members if disk.count > 1 else None)
             self._pieces, self._disk, self._order, self._share = pieces, disk, order, share
         lives = [lives[at] for at in self._order]
 
@@ -80,20 +89,20 @@ class Planner:
         self._warn_of_drift(tensors)
         payloads, value_count = _values(blobs, all_named, disk)
         if disk.count == 1:
-            return Assignment(tensors, payloads)
+            return Plan(tensors, payloads)
         own = sum(live.piece.rank is not None for live in tensors)
         weights = sum(live.piece.rank is None and live.piece.section == "model" for live in tensors)
         counts, totals = ranks.gather((own, weights)), self._share.totals
         total = totals.total() + sum(own for own, _ in counts) + value_count
-        return Assignment(tensors, payloads, total, sum(counts[rank][1] for rank in disk.members) == totals["model"])
+        return Plan(tensors, payloads, total, sum(counts[rank][1] for rank in disk.members) == totals["model"])
 
-    def _digests(self, lives: list[Live], blobs: dict[str, bytes]) -> tuple[Sequence[int], dict[str, int]]:
+    def _digests(self, lives: list[LiveTensor], blobs: dict[str, bytes]) -> tuple[Sequence[int], dict[str, int]]:
         digests = array("Q", [0]) * (max(self._share.compares, default=-1) + 1)
         for position in self._share.compares:
-            digests[position] = xxhash.xxh3_64_intdigest(host_bytes(lives[position].tensor).data)
+            digests[position] = xxhash.xxh3_64_intdigest(cpu_bytes(lives[position].tensor).data)
         return digests, {name: xxhash.xxh3_64_intdigest(blob) for name, blob in blobs.items()}
 
-    def _warn_of_drift(self, tensors: list[Live]) -> None:
+    def _warn_of_drift(self, tensors: list[LiveTensor]) -> None:
         trained = (live.piece for live in tensors if live.piece.section == "model" and not live.tensor.stop_gradient)
         if not self._warned and (piece := next((piece for piece in trained if piece.rank is not None), None)):
             self._warned = True
@@ -106,7 +115,7 @@ class Planner:
 
 
 def _values(blobs: dict[str, bytes], digests: Sequence[dict[str, int]], disk: Disk) -> tuple[list[Payload], int]:
-    """Collective. The values that this rank writes, and how many distinct ones the save has."""
+    """Return the values that this rank writes, and how many distinct ones the save has. Call on all ranks."""
     holders: dict[tuple[str, int | None], list[int]] = defaultdict(list)  # by name, and whose own copy it is
     common: dict[str, int] = {}
     for rank, held in enumerate(digests):
@@ -116,7 +125,7 @@ def _values(blobs: dict[str, bytes], digests: Sequence[dict[str, int]], disk: Di
     members, payloads = set(disk.members), []
     for (name, owner), ranks_with_it in holders.items():
         if (writer := next((rank for rank in ranks_with_it if rank in members), None)) is None:
-            blob = spares.get(digests[ranks_with_it[0]][name]) if disk.is_led_here else None
+            blob = spares.get(digests[ranks_with_it[0]][name]) if ranks.rank() == disk.members[0] else None
         else:
             blob = blobs[name] if writer == ranks.rank() else None
         if blob is not None:
@@ -126,7 +135,7 @@ def _values(blobs: dict[str, bytes], digests: Sequence[dict[str, int]], disk: Di
 
 
 def _spares(blobs: dict[str, bytes], digests: Sequence[dict[str, int]]) -> dict[int, bytes]:
-    """Collective. The values that differ between ranks, by digest. With them, a node can stand in for a lost one."""
+    """Return by digest the values that differ between ranks, with which a node can stand in for a lost one."""
     own = digests[ranks.rank()]
     differing = {blob for name, blob in blobs.items() if any(held.get(name) != own[name] for held in digests)}
     if sum(ranks.gather(sum(map(len, differing)))) > SPARE_BYTES:

@@ -1,4 +1,4 @@
-"""Getting a checkpoint's tensors into the live ones. Of several holders, one reads and passes it on."""
+"""This module reads saved tensors into the live ones. Of several replicas, one reads and passes the bytes on."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -8,30 +8,27 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from paddle_resume.core.arrays import Bytes, converted
-from paddle_resume.core.listings import kind_of
-from paddle_resume.core.pieces import Piece
-from paddle_resume.core.reads import readers
-from paddle_resume.distributed import ranks
-from paddle_resume.engine.peers import SpreadCheckpoint
+from paddle_resume.core.pieces import Bytes, Piece, kind_of
+from paddle_resume.core.reads import assign_readers, convert_floats
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.state import topology, transfer
-from paddle_resume.state.tensors import Live, assign, writable_bytes
+from paddle_resume.state.tensors import LiveTensor, assign, writable_bytes
 
 _READERS = 2
-_RUNS = 40  # for a card, the runs that are in host memory at once then hold under a tenth of the state
-_RUN_BYTES = (16 << 20, 256 << 20)
+_BATCHES = 40  # the batches that wait in CPU memory for a device then hold under a tenth of the state
+_BATCH_BYTES = (16 << 20, 256 << 20)
 
 
 class Source(NamedTuple):
     """The saved elements that fill a live tensor."""
 
     piece: Piece
-    live: Live
+    live: LiveTensor
 
 
 def read_tensors(checkpoint: Checkpoint, common: list[Source], own: list[Source]) -> None:
-    """Collective. The rank's `own` copies then replace the `common` ones."""
+    """Read the `common` tensors, and then the rank's `own` copies over them. Call on all ranks."""
     sources = sorted(common, key=lambda source: checkpoint.position(source.piece))
     rounds = []
     for group in topology.replica_groups():
@@ -45,8 +42,8 @@ def read_tensors(checkpoint: Checkpoint, common: list[Source], own: list[Source]
 
 
 def _read_together(checkpoint: Checkpoint, sources: list[Source]) -> None:
-    """Collective. What lies on other disks is fetched a run at a time, which bounds the memory."""
-    if not isinstance(checkpoint, SpreadCheckpoint):
+    """Read the sources. What lies on other disks is fetched a batch at a time, which bounds the memory."""
+    if not checkpoint.is_spread:
         with ranks.together():
             _read(checkpoint, sources)
         return
@@ -54,27 +51,27 @@ def _read_together(checkpoint: Checkpoint, sources: list[Source]) -> None:
     far: list[Source] = []
     with ranks.together():
         for source in sources:
-            (near if checkpoint.is_near(source.piece) else far).append(source)
+            (near if checkpoint.is_local(source.piece) else far).append(source)
         _read(checkpoint, near)
-    runs = list(_runs(far))
-    for run in runs + [[]] * (max(ranks.gather(len(runs))) - len(runs)):
-        checkpoint.fetch(piece for piece, _ in run)
+    batches = list(_batches(far))
+    for batch in batches + [[]] * (max(ranks.gather(len(batches))) - len(batches)):
+        checkpoint.fetch(piece for piece, _ in batch)
         with ranks.together():
-            _read(checkpoint, run)
+            _read(checkpoint, batch)
 
 
-def _shared_out(sources: list[Source], group: Any) -> tuple[list[Source], list[list[Live]]]:
-    """Collective. What is left for this rank to get, and what each rank of the group gets for all of it."""
+def _shared_out(sources: list[Source], group: Any) -> tuple[list[Source], list[list[LiveTensor]]]:
+    """Return what this rank must still get, and what each rank of the group gets on behalf of all of them."""
     kinds: dict[object, list[Source]] = defaultdict(list)
     for source in sources:
         kinds[kind_of(source.live.piece)].append(source)
     digests = ranks.gathered(lambda: {kind: _digest(members) for kind, members in kinds.items()})
     alike = {kind for kind in kinds if len({digests[rank].get(kind) for rank in group.ranks}) == 1}
-    shares: list[list[Live]] = [[] for _ in group.ranks]
+    shares: list[list[LiveTensor]] = [[] for _ in group.ranks]
     theirs = set()
     for kind in sorted(alike, key=str):
         sizes = [source.piece.nbytes for source in kinds[kind]]
-        for source, reader in zip(kinds[kind], readers(sizes, group.nranks), strict=True):
+        for source, reader in zip(kinds[kind], assign_readers(sizes, group.nranks), strict=True):
             shares[reader].append(source.live)
             if reader != group.rank:
                 theirs.add(id(source))
@@ -85,33 +82,33 @@ def _digest(sources: list[Source]) -> bytes:
     return xxhash.xxh3_128_digest(msgspec.msgpack.encode([(piece, live.piece) for piece, live in sources]))
 
 
-def _runs(sources: list[Source]) -> Iterator[list[Source]]:
-    """Neighbours on disk share blocks. Were they read by different threads, each would read those."""
-    least, most = _RUN_BYTES
-    limit = min(max(sum(piece.nbytes for piece, _ in sources) // _RUNS, least), most)
-    run: list[Source] = []
+def _batches(sources: list[Source]) -> Iterator[list[Source]]:
+    """Group neighbours on disk, because they share blocks that different threads would each have to read."""
+    least, most = _BATCH_BYTES
+    limit = min(max(sum(piece.nbytes for piece, _ in sources) // _BATCHES, least), most)
+    batch: list[Source] = []
     size = 0
     for source in sources:
-        run.append(source)
+        batch.append(source)
         size += source.piece.nbytes
         if size >= limit:
-            yield run
-            run, size = [], 0
-    yield run
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _read(checkpoint: Checkpoint, sources: list[Source]) -> None:
-    """Threads read ahead. Large tensors on the CPU are read in place, and the others set from the main thread."""
+    """Read ahead in threads. Large CPU tensors are read in place, and the main thread sets the others."""
 
-    def read(run: list[tuple[Source, Bytes | None]]) -> list[tuple[Live, Bytes]]:
+    def read(batch: list[tuple[Source, Bytes | None]]) -> list[tuple[LiveTensor, Bytes]]:
         loaded = []
-        for (piece, live), memory in run:
-            data = converted(checkpoint.read(piece, memory), piece.dtype, live.piece.dtype)
+        for (piece, live), memory in batch:
+            data = convert_floats(checkpoint.read(piece, memory), piece.dtype, live.piece.dtype)
             if memory is None:
                 loaded.append((live, data))
         return loaded
 
-    ahead: deque[Future[list[tuple[Live, Bytes]]]] = deque()
+    ahead: deque[Future[list[tuple[LiveTensor, Bytes]]]] = deque()
 
     def finish(keep: int) -> None:
         while len(ahead) > keep:
@@ -119,8 +116,10 @@ def _read(checkpoint: Checkpoint, sources: list[Source]) -> None:
                 assign(live, data)
 
     with ThreadPoolExecutor(_READERS) as pool:
-        for run in _runs(sources):
-            memories = [writable_bytes(live.tensor) if piece.dtype == live.piece.dtype else None for piece, live in run]
-            ahead.append(pool.submit(read, list(zip(run, memories, strict=True))))
+        for batch in _batches(sources):
+            memories = [
+                writable_bytes(live.tensor) if piece.dtype == live.piece.dtype else None for piece, live in batch
+            ]
+            ahead.append(pool.submit(read, list(zip(batch, memories, strict=True))))
             finish(keep=_READERS)
         finish(keep=0)

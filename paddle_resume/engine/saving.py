@@ -1,230 +1,318 @@
-"""Saving: capture, plan, write."""
+"""This module saves one checkpoint. `Saver.save` lists the steps."""
 
 import contextlib
-import functools
-import os
+import math
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from paddle_resume.core import names, values
-from paddle_resume.core.manifest import Manifest, Node
-from paddle_resume.distributed import ranks
-from paddle_resume.engine import disks
+from paddle_resume.core.manifest import Manifest, Metric
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine.buffers import Buffers, Snapshot
-from paddle_resume.engine.disks import Disk
-from paddle_resume.engine.planner import Planner
-from paddle_resume.engine.request import Request, Saved
-from paddle_resume.engine.run_folder import RunFolder
-from paddle_resume.engine.writer import GRACE_SECONDS, Commit, Writer
+from paddle_resume.engine.planner import Plan, Planner
+from paddle_resume.engine.writer import GRACE_SECONDS, Writer
 from paddle_resume.errors import SaveError
-from paddle_resume.formats.tensor_file import Payload
-from paddle_resume.manager import catalog
+from paddle_resume.manager.manager import CheckpointManager
 from paddle_resume.manager.retention import Retention
-from paddle_resume.state.optimizer import OptimizerState
-from paddle_resume.state.pinned import Transfer
-from paddle_resume.state.tensors import as_raw, host_bytes, on_host
+from paddle_resume.state.tensors import LiveTensor, as_raw, on_cpu
 from paddle_resume.state.training import TrainingState
-from paddle_resume.storage import commit, sweeper
+from paddle_resume.storage import open_job_store
+from paddle_resume.storage.base import Staging
+from paddle_resume.storage.commit import wait_for_deletions
+from paddle_resume.storage.folder import Disk, FolderStore
 
 DEFAULT_TIMEOUT = 1800.0
-EXTRA = "extra/"
+EXTRA = "extra/"  # the prefix of the caller's own values
 
 
-class _InFlight(NamedTuple):
-    run: RunFolder
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `ShardingIO.save`."""
+
+    run: Path
     step: int
+    extra: Mapping[str, Any]
+    metadata: Mapping[str, Any]
+    weights_only: bool
+    background: bool
+    defer_optimizer_copy: bool
     retention: Retention
-    node: Node | None
+    write_files: Callable[[Path], None] | None
+    metric: tuple[str, float] | None
+    greater_is_better: bool
+
+    @property
+    def target(self) -> Path:
+        return self.run / names.checkpoint_name(self.step)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A committed save."""
+
+    path: Path
+    step: int
+    bytes: int
+    pause_seconds: float  # for which the slowest rank's training stood still
+    commit_seconds: float  # from the start of the save
+
+
+class _Captured(NamedTuple):
+    tensors: list[LiveTensor]
+    values: dict[str, bytes]
+    optimizer: str | None  # the name of its class
+
+
+class _Begun(NamedTuple):
+    folder: Path  # the staging folder on this rank's disk
+    staging: Staging | None  # set on the rank that commits to this disk
+    save_id: str
+    replaces: bool  # some disk holds a checkpoint of this step already
+
+
+@dataclass
+class _PendingSave:
+    """A save whose commit the ranks have not agreed on yet."""
+
+    request: Request
+    store: FolderStore
+    staging: Staging | None
+    snapshot: Snapshot
+    writer: Writer
+    rotate: Callable[[], None]
+    pause_seconds: float
 
 
 class Saver:
-    """Has at most one save in flight."""
+    """The saver runs the saves of one `ShardingIO`, at most one at a time."""
 
     def __init__(self, state: TrainingState, timeout: float, *, each_node: bool) -> None:
+        self.least_sequence = 0  # numbers up to this one are taken elsewhere
+        self.last: Saved | None = None
         self._state = state
         self._timeout = timeout
         self._each_node = each_node
-        self._folders: dict[Path, RunFolder] = {}
-        self.least_sequence = 0  # numbers up to this one are taken elsewhere
+        self._stores: dict[Path, FolderStore] = {}
         self._planner = Planner(state.layout)
         self._buffers = Buffers()
-        self._writer: Writer | None = None
-        self._transfer: Transfer | None = None
-        self._in_flight: _InFlight | None = None
-        self._pause = 0.0  # of the save in flight
-        self.last: Saved | None = None
+        self._pending: _PendingSave | None = None
         self._claims = contextlib.ExitStack()
         weakref.finalize(self, self._claims.close)
 
-    def prepare(self, run: Path) -> RunFolder:
-        self.wait()
-        disk = self._claims.enter_context(disks.claimed(run, each_node=self._each_node))
-        self._folders[run] = RunFolder(run, disk)
-        return self._folders[run]
-
-    def reserve(self, *, weights_only: bool) -> None:
-        self.wait()
-        with ranks.together():
-            lives = self._state.tensors(self._state.optimizer_state(), weights_only=weights_only)
-        shared = Disk(tuple(range(ranks.world_size())), 0, 1)
-        disk = next((run.disk for run in self._folders.values()), shared)
-        self._buffers.reserve(self._planner.share(lives, {}, disk).tensors)
-
     def save(self, request: Request) -> Path:
+        """Capture, plan, stage, write, commit and rotate. The last three may outlast this call. Call on all ranks."""
         called = time.monotonic()
         self.wait()
-        started = time.monotonic()
-        run = self._folders.get(request.run) or self.prepare(request.run)
-        self._state.sharding.settle()
+        writer = Writer(request.target, self._timeout)
+        store = self._stores.get(request.run) or self.prepare(request.run)
 
-        with ranks.together():
-            if not isinstance(request.step, Integral) or names.step_of(request.target.name) is None:
-                raise SaveError(f"The step of a checkpoint must be a whole number from 0 on, not {request.step!r}.")
-            optimizer = self._state.optimizer_state()
-            self._state.model.exclude_from_base(optimizer.trained() if optimizer else ())
-            named = self._state.values(optimizer) | {EXTRA + name: value for name, value in request.extra.items()}
-            blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
-            optimizer = None if request.weights_only else optimizer
-            lives = self._state.tensors(optimizer, weights_only=request.weights_only)
-        assigned = self._planner.share(lives, blobs, run.disk)
+        # Capture: name this rank's tensors as pieces, and encode its small values.
+        captured = self._capture(request)
 
-        opened = None
-        with disks.writing(request.run):
-            if run.disk.is_led_here:
-                # A script may write to the folder as soon as we return, and that must not be the old one.
-                taken = catalog.is_ours(request.target) or run.is_stock(request.target)
-                opened = commit.new_staging(request.run).name, taken
-        steps, openings, floors = zip(*ranks.gather((request.step, opened, self.least_sequence)), strict=True)
-        folder = request.run / openings[run.disk.members[0]][0]
-        background = request.background and not any(each[1] for each in openings if each)
-        run.sequence = max(run.sequence, *floors) + 1
-        node = run.node(openings[0][0].removeprefix(names.STAGING), assigned.total)
+        # Plan: agree on which rank writes which piece.
+        plan = self._planner.plan(captured.tensors, captured.values, store.disk)
 
-        lives, plan = assigned.tensors, None
-        with _on_failure(functools.partial(run.give_up, folder)), disks.writing(request.run):
-            if len(set(steps)) > 1:
-                raise SaveError(f"All ranks must save the same step, and they gave {list(steps)}.")
-            if run.disk.is_led_here:
-                draft = self._draft(request, run, optimizer, node)
-                plan = self._commit_plan(request, run, folder, draft, indexed=assigned.has_all_weights)
-            if background:
-                snapshot = self._buffers.snapshot(lives, defer_optimizer=request.defer_optimizer_copy)
-            else:
-                snapshot = Snapshot([Payload(live.piece, functools.partial(host_bytes, live.tensor)) for live in lives])
+        # Stage: make a staging folder on each disk, and copy the tensors so that training can go on.
+        folder, staging, save_id, replaces = self._begin(request, store)
+        # A script may write to the folder as soon as we return, and that must not be the old checkpoint's.
+        background = request.background and not replaces
+        with _aborting(store, staging), store.writing():
+            if staging:
+                draft = store.place(self._draft(request, captured), save_id, plan.piece_count)
+                self._write_side_files(request, folder)
+            snapshot = self._stage(plan, request, background=background)
+        index_name = self._state.model.index_name if plan.has_all_weights else None
+        rank, world_size = ranks.rank(), ranks.world_size()
 
-        self._writer = Writer(folder, request.target, ranks.rank(), ranks.world_size(), self._timeout, plan, started)
-        # Only the main thread reads from a card. Any other write goes to a thread, where it can time out.
-        in_thread = background or all(on_host(live.tensor) for live in lives)
-        self._writer.start(snapshot.payloads + assigned.values, snapshot.copies, snapshot.waits, in_thread=in_thread)
-        self._transfer, self._pause = snapshot.transfer, time.monotonic() - called
-        self._in_flight = _InFlight(run, int(request.step), request.retention, node)
+        # Write: each rank puts its pieces and a receipt into the staging folder.
+        def write() -> None:
+            store.write(folder, snapshot.complete() + plan.values, rank, world_size)
+
+        # Commit: one rank of each disk waits for the receipts, adds the manifest and renames the folder.
+        def commit(staging: Staging) -> int:
+            manifest = store.seal(staging, draft, index_name, writer.check_late)
+            store.commit(staging, manifest)
+            return sum(file.size for file in manifest.files.values())
+
+        # Rotate: delete what the retention no longer keeps. On several disks, `poll` does this once all have committed.
+        def rotate() -> None:
+            CheckpointManager(store.own_folder()).rotate(request.retention)
+
+        # Only the main thread reads from a device. Any other write goes to a thread, where it can time out.
+        writer.start(
+            write,
+            (lambda: commit(staging)) if staging else None,
+            rotate if staging and store.commit_is_final else None,
+            write_in_thread=background or all(on_cpu(live.tensor) for live in plan.tensors),
+        )
+        self._pending = _PendingSave(request, store, staging, snapshot, writer, rotate, time.monotonic() - called)
         if not background:
             self.wait()
             self.last = self.last and replace(self.last, pause_seconds=max(ranks.gather(time.monotonic() - called)))
         return request.target
 
-    def _draft(self, request: Request, run: RunFolder, optimizer: OptimizerState | None, node: Node | None) -> Manifest:
+    def _capture(self, request: Request) -> _Captured:
+        state = self._state
+        state.sharding.settle()
+        with ranks.together():
+            if not isinstance(request.step, Integral) or names.step_of(request.target.name) is None:
+                raise SaveError(f"The step of a checkpoint must be a whole number from 0 on, not {request.step!r}.")
+            optimizer = state.optimizer_state()
+            state.model.exclude_from_base(optimizer.trained() if optimizer else ())
+            named = state.values(optimizer) | {EXTRA + name: value for name, value in request.extra.items()}
+            blobs = {name: values.encode(value, name.removeprefix(EXTRA), as_raw) for name, value in named.items()}
+            optimizer = None if request.weights_only else optimizer
+            tensors = state.tensors(optimizer, weights_only=request.weights_only)
+        return _Captured(tensors, blobs, optimizer.kind if optimizer else None)
+
+    def _begin(self, request: Request, store: FolderStore) -> _Begun:
+        """Make the staging folders, and take the next sequence number."""
+        staging = None
+        with store.writing():
+            if store.is_leader:
+                staging = store.begin(request.target.name)
+        own = staging and (staging.folder.name, staging.replaces)
+        steps, begun, taken = zip(*ranks.gather((request.step, own, self.least_sequence)), strict=True)
+        with _aborting(store, staging):
+            if len(set(steps)) > 1:
+                raise SaveError(f"All ranks must save the same step, and they gave {list(steps)}.")
+        store.sequence = max(store.sequence, *taken) + 1
+        folder, save_id = request.run / begun[store.disk.members[0]][0], begun[0][0].removeprefix(names.STAGING)
+        return _Begun(folder, staging, save_id, any(replaces for _, replaces in filter(None, begun)))
+
+    def _draft(self, request: Request, captured: _Captured) -> Manifest:
+        """Return the manifest as far as it is known before the store places it and the files are written."""
         try:
             metadata = msgspec.json.decode(msgspec.json.encode(dict(request.metadata)))
         except (TypeError, ValueError, RecursionError) as error:
             raise SaveError(f"The metadata of a checkpoint must be JSON: {error}.") from error
         return Manifest(
-            sequence=run.sequence,
+            sequence=0,
             global_step=int(request.step),
             saved_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             layout=self._state.layout,
-            optimizer=optimizer.kind if optimizer else None,
+            optimizer=captured.optimizer,
             metadata=metadata,
             files={},
             side_files={},
             pieces=(),
-            after_stock=catalog.stock_fingerprints(request.run),
-            metric=request.score(),
-            origins=run.origins,
-            node=node,
+            metric=_parse_metric(request),
         )
 
-    def _commit_plan(self, request: Request, run: RunFolder, folder: Path, draft: Manifest, *, indexed: bool) -> Commit:
+    def _write_side_files(self, request: Request, folder: Path) -> None:
         self._state.model.write_description(folder)
         if request.write_files:
             request.write_files(folder)
-        if os.path.lexists(request.target) and not request.target.is_dir():
-            raise SaveError(f"{request.target} is in the way, and is not a folder. Move it away.")
-        return Commit(
-            draft,
-            index_name=self._state.model.index_name if indexed else None,
-            retention=request.retention,
-            stale=frozenset(catalog.contents(request.target)),
-            over_stock=run.is_stock(request.target),
-            writers=run.disk.members,
-        )
+
+    def _stage(self, plan: Plan, request: Request, *, background: bool) -> Snapshot:
+        if background:
+            return self._buffers.snapshot(plan.tensors, defer_optimizer=request.defer_optimizer_copy)
+        return Snapshot.in_place(plan.tensors)
+
+    # Before the first save.
+
+    def prepare(self, run: Path) -> FolderStore:
+        """Claim a run's folder until `close`, and clear away what a killed save left there."""
+        self.wait()
+        store = open_job_store(run, ranks, each_node=self._each_node)
+        self._claims.enter_context(store.claim())
+        store.recover()
+        self._stores[run] = store
+        return store
+
+    def reserve(self, *, weights_only: bool) -> None:
+        """Make the plan, and allocate the buffers for it."""
+        self.wait()
+        with ranks.together():
+            tensors = self._state.tensors(self._state.optimizer_state(), weights_only=weights_only)
+        disk = next((store.disk for store in self._stores.values()), Disk(tuple(range(ranks.world_size()))))
+        self._buffers.reserve(self._planner.plan(tensors, {}, disk).tensors)
+
+    # While a save is pending.
 
     @property
     def saving(self) -> bool:
-        return self._writer is not None
+        return self._pending is not None
 
     def wait_for_copy(self) -> None:
-        if self._transfer is not None:
-            self._transfer.hold_back_compute()
-            self._transfer = None
-        if self._writer is not None:
-            started = time.monotonic()
-            self._writer.copied.wait()
-            self._pause += time.monotonic() - started
+        if self._pending:
+            self._pending.pause_seconds += self._pending.snapshot.wait_for_copy()
 
     def poll(self) -> bool:
-        if (writer := self._writer) is None or (flight := self._in_flight) is None:
+        """Return True if no save is pending any more, and raise on all ranks if it has failed on any."""
+        if (save := self._pending) is None:
             return True
+        writer = save.writer
         # A failure is set before the writer finishes, so it must be read after.
-        status = writer.is_done(), writer.failure() is not None, writer.committed, self._pause
+        status = writer.is_done(), writer.failure() is not None, writer.committed, save.pause_seconds
         finished, failed, committed, pauses = zip(*ranks.gather(status), strict=True)
         if any(failed):
-            self._writer = None
-            # A writer that hangs may still be reading the old buffers.
-            self._buffers = Buffers()
-            with _on_failure(functools.partial(flight.run.give_up, writer.folder, writer.target, flight.node)):
-                try:
-                    with ranks.together():
-                        if failure := writer.failure():
-                            raise failure
-                finally:
-                    writer.cancel()
-        elif all(finished):
-            self._writer = None
-            sizes, seconds = zip(*filter(None, committed), strict=True)
-            self.last = Saved(writer.target, flight.step, sum(sizes), max(pauses), max(seconds))
-            if flight.node:
-                flight.run.confirm(writer.target, flight.retention)
-        return self._writer is None
+            self._fail(save)
+        if not all(finished):
+            return False
+        self._pending = None
+        sizes, seconds = zip(*filter(None, committed), strict=True)
+        self.last = Saved(save.request.target, int(save.request.step), sum(sizes), max(pauses), max(seconds))
+        if not save.store.commit_is_final:
+            may_rotate = save.store.confirm(save.request.target.name)
+            with ranks.together():
+                if may_rotate:
+                    save.rotate()
+        return True
+
+    def _fail(self, save: _PendingSave) -> None:
+        self._pending = None
+        # A writer that hangs may still be reading the old buffers.
+        self._buffers = Buffers()
+        with _aborting(save.store, save.staging):
+            try:
+                with ranks.together():
+                    if failure := save.writer.failure():
+                        raise failure
+            finally:
+                save.writer.cancel()
 
     def wait(self) -> None:
         # Short collectives in turn, since one long one would run into the backend's own time limit.
-        while self._writer is not None:
-            self._writer.finished.wait(0.2)
+        while self._pending:
+            self._pending.writer.join(0.2)
             self.poll()
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.join(GRACE_SECONDS)
-            self._writer.cancel()
-            self._writer = None
-        sweeper.wait(min(self._timeout, GRACE_SECONDS))
+        if save := self._pending:
+            save.writer.join(GRACE_SECONDS)
+            save.writer.cancel()
+            self._pending = None
+        wait_for_deletions(min(self._timeout, GRACE_SECONDS))
         self._claims.close()
-        self._folders.clear()
+        self._stores.clear()
+
+
+def _parse_metric(request: Request) -> Metric | None:
+    if request.metric is None:
+        return None
+    try:
+        name, value = request.metric
+        # JSON has no NaN, and a run that has diverged must still be saved.
+        return Metric(str(name), float(value), bool(request.greater_is_better)) if math.isfinite(value) else None
+    except (TypeError, ValueError) as error:
+        raise SaveError(f'metric must be a name and a number, like ("loss", 0.5), not {request.metric!r}.') from error
 
 
 @contextlib.contextmanager
-def _on_failure(undo: Callable[[], None]) -> Iterator[None]:
+def _aborting(store: FolderStore, staging: Staging | None) -> Iterator[None]:
+    """Drop the save if the block fails."""
     try:
         yield
     except Exception:
-        undo()
+        if staging:
+            store.abort(staging)
         raise

@@ -8,7 +8,7 @@ import paddle
 from paddle_resume import lineage
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.reads import is_master
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine.opened import Opened, Restored
 from paddle_resume.errors import listed
 from paddle_resume.formats import only_weights

@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.meta_parallel import PipelineLayer, SharedLayerDesc
 
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.lineage import is_a, opens_as_hugging_face
 from paddle_resume.state import topology
 from paddle_resume.state.wrappers import model_chain

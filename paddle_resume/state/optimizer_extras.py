@@ -185,6 +185,3 @@ def _refill(script: Any, path: tuple[Any, ...], inside: Any) -> Any:
     else:
         warn_inexact(f"{'.'.join(map(str, path))} in the state_dict of {type(script).__name__} could not be saved")
     return found
-
-
-owner = find_owner  # TEMP

@@ -18,7 +18,7 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
 from paddle_resume.core.pieces import MAX_BOXES, TIED, Cut, Place, cut_evenly
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import CheckpointError, listed
 from paddle_resume.state import topology
 from paddle_resume.state.model import ModelState, find_tied_copies, is_expert

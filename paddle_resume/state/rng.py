@@ -17,7 +17,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_resume.core import values
 from paddle_resume.core.layout import Layout
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger
 from paddle_resume.state import topology
 
@@ -268,9 +268,3 @@ def _seeded_engine(seed: int) -> bytes:
     generator = paddle.base.core.Generator()
     generator.manual_seed(seed)
     return to_plain(generator.get_state())[2]
-
-
-HOST = CPU_GENERATORS  # TEMP
-seed_host = seed_cpu  # TEMP
-HostState = CpuState  # TEMP
-Private = PrivateGenerators  # TEMP

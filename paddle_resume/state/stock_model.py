@@ -8,8 +8,8 @@ import paddle
 
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.pieces import Cut
-from paddle_resume.distributed import ranks
-from paddle_resume.formats.stock.model import Buffer, Model, Rule
+from paddle_resume.distributed.fleet import ranks
+from paddle_resume.formats.stock.tensors import Buffer, Model, Rule
 from paddle_resume.state import topology
 from paddle_resume.state.model import is_expert
 from paddle_resume.state.places import Splits, is_split, split_of
@@ -107,6 +107,3 @@ def describe_model(state: TrainingState, saved: Layout) -> Model:
     for blob in dict.fromkeys(blob for blobs in reversed(parts) for blob in blobs):
         model.add(pickle.loads(blob))
     return model
-
-
-described = describe_model  # TEMP

@@ -236,9 +236,3 @@ def find_pinned_copier() -> PinnedCopier | None:
         problem = repr(error)
     logger.warning(f"Copying into pinned memory does not work here ({problem}). Saves will pause for longer.")
     return None
-
-
-Live = LiveTensor  # TEMP
-on_host = on_cpu  # TEMP
-host_bytes = cpu_bytes  # TEMP
-encoded = try_encode  # TEMP

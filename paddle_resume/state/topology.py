@@ -6,7 +6,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from paddle_resume.core.layout import Layout
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.state.sharding import Sharding, SplitParam
 
 _AXES = {"data": "data", "sharding": "data", "model": "tensor", "pipe": "pipeline", "sep": "sep"}
@@ -97,6 +97,3 @@ def current_layout(sharding: Sharding, *, has_experts: bool) -> Layout:
         rank_order=_rank_order() if _model_ranks() > 1 else (),
         expert_parallel=expert_parallel(sharding).degree if has_experts else 1,
     )
-
-
-tensor_seat = tensor_parallel  # TEMP

@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from paddle_resume.core.layout import Layout
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger, warn_inexact
 from paddle_resume.state import optimizer_extras, rng, sharding, topology
 from paddle_resume.state.model import ModelState, is_expert

@@ -63,6 +63,3 @@ def require_attributes(core: Any, *names: str) -> None:
     for name in names:
         if not hasattr(core, name):
             raise unsupported(f"{type(core).__name__} on Paddle {paddle.__version__}, since it has no {name}")
-
-
-cores = core_optimizers  # TEMP

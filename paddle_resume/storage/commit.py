@@ -1,10 +1,12 @@
-"""Turning a staging folder into a checkpoint, so that a kill at any instant loses none."""
+"""This module adds and deletes checkpoint folders in steps that a kill at any instant leaves usable."""
 
 import atexit
 import contextlib
 import errno
 import os
 import shutil
+import threading
+import time
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,10 +14,13 @@ from pathlib import Path
 from paddle_resume.core import manifest, names
 from paddle_resume.core.manifest import Manifest
 from paddle_resume.errors import CheckpointError
+from paddle_resume.formats import NATIVE, list_folder
 from paddle_resume.log import logger
-from paddle_resume.manager import catalog
 
-_in_use: dict[str, Path] = {}
+_DELETION_PATIENCE_SECONDS = 30.0
+
+_deleting: set[threading.Thread] = set()
+_in_use: dict[str, Path] = {}  # the scratch folders of this process, by name
 os.register_at_fork(after_in_child=_in_use.clear)
 
 
@@ -37,7 +42,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 
 def new_staging(run: Path) -> Path:
-    """A new folder for each attempt, so that the receipts of a crashed one never count."""
+    """Make a staging folder. Each attempt has its own, so that the receipts of a crashed one never count."""
     staging = run / f"{names.STAGING}{uuid.uuid4().hex}"
     staging.mkdir(parents=True)
     return staging
@@ -45,7 +50,7 @@ def new_staging(run: Path) -> Path:
 
 @contextlib.contextmanager
 def scratch(run: Path) -> Iterator[Path]:
-    """A staging folder that outlasts saves: only the `tidy` of a later process takes it for a leftover."""
+    """Lend a staging folder that `tidy` leaves alone for as long as this process lives."""
     folder = new_staging(run)
     _in_use[folder.name] = folder
     try:
@@ -57,7 +62,7 @@ def scratch(run: Path) -> Iterator[Path]:
 
 @atexit.register
 def _remove_scratch() -> None:
-    """An exit does not unwind a daemon thread, and its links would hold on to a checkpoint's space."""
+    """Remove what daemon threads still use at exit, since hard links there would hold on to disk space."""
     for folder in list(_in_use.values()):
         _remove(folder)
 
@@ -67,8 +72,8 @@ def commit(
 ) -> None:
     """Make `staging`, whose files are on disk, the checkpoint `target`.
 
-    `stale` is what `target` held before the save began. With `keep_as`, a checkpoint that is there
-    already gets that prefix to its name, and is not deleted. A node leaves it to `retire_replaced`.
+    `stale` names the files that `target` held before the save began. A checkpoint that is there already is deleted,
+    unless `keep_as` gives a prefix to rename it with. On several disks, it stays until `retire_replaced`.
     """
     encoded = manifest.encode(content)
     if content.node:
@@ -79,7 +84,7 @@ def commit(
     old = None
     if keep_as:
         old = target.rename(target.with_name(f"{keep_as}{target.name}-{uuid.uuid4().hex[:8]}"))
-    elif catalog.is_ours(target):
+    elif NATIVE.is_committed(target):
         old = target.rename(names.replaced(target))
     if not _rename(staging, target):
         _move_into(staging, target, content, stale)
@@ -90,15 +95,8 @@ def commit(
         _retire(old, target)
 
 
-def kept_as(target: Path, *, is_stock: bool) -> str | None:
-    """The `keep_as` for what is in the way of a commit."""
-    if is_stock:
-        return names.STOCK
-    return names.DAMAGED if catalog.is_ours(target) and not catalog.examine(target, 0).is_sound else None
-
-
 def confirm(target: Path) -> None:
-    """Every node has committed its folder of this save."""
+    """Record that every node has committed its folder of this save."""
     (target / names.UNCONFIRMED).unlink()
     fsync(target)
 
@@ -109,7 +107,7 @@ def retire_replaced(target: Path) -> None:
 
 
 def take_back(target: Path) -> None:
-    """Some node will never commit its folder of this save. What this one replaced comes back."""
+    """Undo this node's commit, because another node will never make its own. What it replaced comes back."""
     (target / names.MANIFEST).rename(target / names.PENDING_MANIFEST)
     fsync(target)
     _clear_pending(target)
@@ -121,7 +119,7 @@ def take_back(target: Path) -> None:
 
 
 def _rename(staging: Path, target: Path) -> bool:
-    """Commit by one rename, unless a script has made `target`. Then claim that folder for `_move_into`."""
+    """Commit by one rename. If a script has made `target`, mark that folder as pending and return False."""
     while True:
         with contextlib.suppress(FileNotFoundError):
             (staging / names.MANIFEST).rename(target / names.PENDING_MANIFEST)
@@ -150,7 +148,7 @@ def _move_into(staging: Path, target: Path, content: Manifest, stale: Collection
 
 
 def _retire(old: Path, new: Path) -> None:
-    """Delete a replaced checkpoint, but for the files that scripts added to it."""
+    """Delete a replaced checkpoint, after moving the files that scripts added to it into the new one."""
     with contextlib.suppress(CheckpointError):
         content = manifest.read(old / names.MANIFEST)
         for name in set(os.listdir(old)) - {*content.files, *content.side_files, *os.listdir(new)}:
@@ -163,8 +161,38 @@ def delete(folder: Path) -> None:
     _remove(withdraw(folder))
 
 
+def discard(staging: Path) -> None:
+    """Delete a staging folder if it is still there. After the rename, an overdue writer can no longer commit it."""
+    with contextlib.suppress(OSError):
+        delete(staging)
+
+
+def delete_in_background(folder: Path) -> None:
+    """Unlist a checkpoint now, and remove its files while training goes on. `tidy` clears what an exit leaves."""
+    doomed = withdraw(folder)
+
+    def work() -> None:
+        shutil.rmtree(doomed, ignore_errors=True)
+        _deleting.discard(thread)
+
+    # A daemon, so that a hung disk cannot keep the process from exiting.
+    thread = threading.Thread(target=work, name="paddle_resume deletion", daemon=True)
+    _deleting.add(thread)
+    thread.start()
+
+
+@atexit.register
+def wait_for_deletions(seconds: float = _DELETION_PATIENCE_SECONDS) -> None:
+    """Wait for the deletions in the background. One that outlasts `seconds` is not waited for again."""
+    deadline = time.monotonic() + seconds
+    for thread in _deleting.copy():
+        _deleting.discard(thread)
+        if thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
 def withdraw(folder: Path) -> Path:
-    """The rename that comes before a deletion, so that a kill leaves no half-deleted checkpoint."""
+    """Rename a folder before its deletion, so that a kill leaves no half-deleted checkpoint."""
     doomed = folder.rename(folder.with_name(f"{names.DELETING}{uuid.uuid4().hex}"))
     fsync(folder.parent)
     return doomed
@@ -179,21 +207,21 @@ def _remove(folder: Path) -> None:
 
 def tidy(run: Path) -> None:
     """Clear away what a killed save left in `run`."""
-    for folder in catalog.numbered_folders(run):
-        if names.PENDING_MANIFEST in catalog.contents(folder):
+    for folder in (run / name for name in list_folder(run) if names.step_of(name) is not None):
+        if names.PENDING_MANIFEST in list_folder(folder):
             _clear_pending(folder)
-    for path in (run / name for name in catalog.contents(run)):
+    for path in (run / name for name in list_folder(run)):
         if path.name.startswith((names.STAGING, names.DELETING)) and path.name not in _in_use:
             _remove(path)
         elif (original := names.original(path)) != path:
-            if not catalog.is_ours(original):
+            if not NATIVE.is_committed(original):
                 _bring_back(path, original)
             elif not os.path.lexists(original / names.UNCONFIRMED):
                 _retire(path, original)
 
 
 def _clear_pending(folder: Path) -> None:
-    """What a script put there stays."""
+    """Remove the files of a save that was not committed. Files that a script put there stay."""
     with contextlib.suppress(CheckpointError):
         content = manifest.read(folder / names.PENDING_MANIFEST)
         of_node = (names.UNCONFIRMED, content.node.manifest_name) if content.node else ()

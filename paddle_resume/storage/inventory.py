@@ -1,57 +1,93 @@
-"""What the nodes' disks hold between them: which saves count, and in which order."""
+"""This module orders the checkpoints that one or several disks hold, and tells which saves are committed."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from paddle_resume import formats
 from paddle_resume.core import names
-from paddle_resume.manager import catalog
-from paddle_resume.manager.catalog import Entry
+from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.formats import nodes
 
 
-def sighted(paths: Iterable[Path]) -> list[Entry]:
-    """Each folder, and what it replaced if that may yet be needed."""
-    entries = []
-    for path in paths:
-        step = names.step_of(names.original(path).name) or 0
-        entries.append(catalog.examine(path, step) if catalog.is_ours(path) else catalog.examine_stock(path, step))
-        if entries[-1].unconfirmed and catalog.is_ours(old := names.replaced(path)):
-            entries.append(catalog.examine(old, step))
-    return entries
+def newest_first(found: Iterable[CheckpointInfo]) -> list[CheckpointInfo]:
+    """Order by sequence number. Stock checkpoints have none, and are put in by their step."""
+    found = list(found)
+    stock = sorted((info for info in found if not info.has_manifest), key=_stock_order, reverse=True)
+    ordered = []
+    for info in sorted((info for info in found if info.has_manifest), key=_native_order, reverse=True):
+        ordered += [other for other in stock if _came_after(other, info)]
+        stock = [other for other in stock if not _came_after(other, info)]
+        ordered.append(info)
+    return ordered + stock
 
 
-def key_of(entry: Entry) -> str:
-    """The same for the folders of one save. Without a manifest, there is only the name to go by."""
-    return entry.identity or entry.path.name
+def _stock_order(info: CheckpointInfo) -> tuple[int, bool]:
+    return info.step or 0, not info.is_renamed
 
 
-class Sightings:
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        self._saves: dict[str, list[Entry]] = defaultdict(list)
-        for entry in entries:
-            self._saves[key_of(entry)].append(entry)
-
-    @property
-    def entries(self) -> list[Entry]:
-        return [entry for entries in self._saves.values() for entry in entries]
-
-    def is_committed(self, entry: Entry) -> bool:
-        """Whether every node got as far as its commit, or need not have. One that has confirmed the save knew that."""
-        entries = self._saves[key_of(entry)]
-        count = entry.node.count if entry.node else 1
-        present = {index for each in entries for index in each.nodes}
-        return not all(each.needs_others for each in entries) or present.issuperset(range(count))
-
-    def newest_first(self) -> list[Entry]:
-        """One entry for each save, committed or not. As on one disk, those with no manifest to read come first."""
-        firsts = [min(entries, key=lambda entry: entry.renamed) for entries in self._saves.values()]
-        known = {entry.path.name for entry in self.entries if entry.identity}
-        ours = [entry for entry in firsts if entry.identity]
-        unreadable = [entry for entry in firsts if not (entry.identity or entry.stock or entry.path.name in known)]
-        return unreadable + catalog.newest_first(ours, [entry for entry in firsts if entry.stock])
+def _native_order(info: CheckpointInfo) -> tuple[int, bool, bool]:
+    # A download has the same number as the nodes' folders that it stands in for, and needs none of them.
+    return info.sequence or 0, not info.is_renamed, not info.node
 
 
-def strangers(newest_first: Sequence[Entry]) -> tuple[Entry, Entry] | None:
-    """The newest save, and one of a run that it never knew. Their sequence numbers say nothing of each other."""
-    ours = [entry for entry in newest_first if entry.identity]
-    return next(((ours[0], entry) for entry in ours if not set(entry.origins) <= set(ours[0].origins)), None)
+def _came_after(stock: CheckpointInfo, native: CheckpointInfo) -> bool:
+    """Return True if the stock checkpoint got further than ours, and was not there yet when ours was saved.
+
+    A higher step alone proves nothing after going back, and a new folder alone may be an old one from a backup.
+    """
+    return (stock.step or 0) > (native.step or 0) and stock.fingerprint not in native.after_stock
+
+
+def key_of(info: CheckpointInfo) -> str:
+    """Return a key that all folders of one save share. Without a readable manifest, that can only be the name."""
+    return info.identity or info.name
+
+
+class Part(NamedTuple):
+    """One disk's folder of a save."""
+
+    info: CheckpointInfo
+    nodes: frozenset[int | None] = frozenset()  # the nodes whose files it holds; people copy their folders into one
+    is_unconfirmed: bool = False  # its node does not know yet whether the other nodes have committed
+    needs_others: bool = False  # it is unconfirmed, and not whole by itself
+
+    @classmethod
+    def of(cls, info: CheckpointInfo) -> "Part":
+        if info.node is None:
+            return cls(info)
+        path = Path(str(info.path))
+        is_unconfirmed = os.path.lexists(path / names.UNCONFIRMED)
+        held = frozenset([info.node.index, *map(names.node_of, formats.list_folder(path))])
+        return cls(info, held, is_unconfirmed, is_unconfirmed and not nodes.stands_alone(path))
+
+
+class Inventory:
+    """The folders of all disks, grouped by save."""
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self._saves: dict[str, list[Part]] = defaultdict(list)
+        for part in parts:
+            self._saves[key_of(part.info)].append(part)
+
+    def is_committed(self, info: CheckpointInfo) -> bool:
+        """Return True if all nodes committed this save, one node recorded that they did, or one folder holds it all."""
+        parts = self._saves[key_of(info)]
+        present = {index for part in parts for index in part.nodes}
+        count = info.node.count if info.node else 1
+        return not all(part.needs_others for part in parts) or present.issuperset(range(count))
+
+    def list_saves(self) -> list[CheckpointInfo]:
+        """Return one folder of each save, committed or not, newest first."""
+        saves = [min((part.info for part in parts), key=lambda info: info.is_renamed) for parts in self._saves.values()]
+        # A folder without a readable manifest is taken for a part of the save that has its name on another disk.
+        known = {part.info.name for parts in self._saves.values() for part in parts if part.info.identity}
+        return newest_first(info for info in saves if info.identity or not info.has_manifest or info.name not in known)
+
+
+def find_unrelated_runs(ordered: Sequence[CheckpointInfo]) -> tuple[CheckpointInfo, CheckpointInfo] | None:
+    """Return the newest save and one of a run that it never knew, whose sequence numbers cannot be compared."""
+    native = [info for info in ordered if info.identity]
+    return next(((native[0], info) for info in native if not set(info.origins) <= set(native[0].origins)), None)

@@ -1,4 +1,4 @@
-"""One job to a run's folder."""
+"""This module locks a run's folder, so that only one job saves to it."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ _descriptors: dict[Path, int] = {}
 
 
 def _forget() -> None:
-    """A loader's worker must not keep the lock after its job was killed."""
+    """Close the locks in a forked child, so that a loader's worker does not keep them after its job was killed."""
     while _descriptors:
         os.close(_descriptors.popitem()[1])
     _holders.clear()
@@ -33,8 +33,8 @@ os.register_at_fork(after_in_child=_forget)
 
 
 @contextlib.contextmanager
-def locked(run: Path, advice: str = "Stop it, or use another output_dir.") -> Iterator[None]:
-    """flock ends with the process. A POSIX lock would also end when a callback copies the folder."""
+def locked(run: Path, advice: str) -> Iterator[None]:
+    """Hold the lock, which ends with the process. It is a flock, since reading the file would end a POSIX lock."""
     run.mkdir(parents=True, exist_ok=True)
     path = run.resolve() / names.LOCK
     if path not in _descriptors:

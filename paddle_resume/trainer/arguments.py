@@ -8,13 +8,14 @@ from typing import Any
 
 import paddle_resume
 from paddle_resume import lineage
+from paddle_resume.core.user_input import parse_word
 from paddle_resume.data.cursor import DataResume
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
-from paddle_resume.trainer import hosts, mirroring, request
+from paddle_resume.trainer import hosts, mirroring
 from paddle_resume.trainer.hosts.protocols import Arguments
 
 _ASYNC = "use_async_save"
@@ -79,7 +80,7 @@ class ResumeArguments:
             setattr(cls, _ASYNC, False)
 
     def __post_init__(self) -> None:
-        mirroring.checked(self)
+        mirroring.parse_flags(self)
         data_resume(self)
         # Before the rest, because the host hands the accumulation to Fleet.
         _set_accumulation(self)
@@ -108,7 +109,7 @@ def data_resume(args: object) -> DataResume:
     """Return the value of --data_resume."""
     value = getattr(args, "data_resume", None) or DataResume.AUTO.value
     try:
-        return DataResume(request.word(str(value)))
+        return DataResume(parse_word(value))
     except ValueError:
         raise CheckpointError(f"--data_resume must be auto, replay or state, not {value!r}.") from None
 

@@ -1,57 +1,79 @@
-"""From resume_from_checkpoint to the checkpoints to try, before anything slow happens."""
+"""This module turns a value of resume_from_checkpoint into the checkpoints to try, before anything slow happens."""
 
 import contextlib
+import os
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from paddle_resume.core import names
-from paddle_resume.distributed import ranks
-from paddle_resume.engine import disks, finding
+from paddle_resume.core.user_input import parse_path, parse_word
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import CheckpointError, listed
 from paddle_resume.log import logger
-from paddle_resume.manager import catalog
-from paddle_resume.manager.locate import Located
+from paddle_resume.manager.manager import CheckpointManager
+from paddle_resume.manager.selection import ResumeSelection, get_last_checkpoint, select_for_resume
 from paddle_resume.redaction import redact
-from paddle_resume.trainer import request
-from paddle_resume.trainer.request import ResumeRequest
+from paddle_resume.storage.folder import FolderStore, numbered_folders
+from paddle_resume.trainer.hosts.protocols import Arguments
 
 
-def choose(args: Any, value: object) -> Located:
-    """Collective."""
-    output_dir, each_node = Path(args.output_dir), args.save_on_each_node
-    disks.check_flag(each_node)
+class ResumeRequest(NamedTuple):
+    """What a value of resume_from_checkpoint asks for."""
+
+    path: Path | None  # None asks for a fresh start
+    missing_ok: bool = False
+
+    def __str__(self) -> str:
+        return "a fresh start" if self.path is None else f'"auto" in {self.path}' if self.missing_ok else str(self.path)
+
+
+def parse(value: object, output_dir: str | os.PathLike[str]) -> ResumeRequest:
+    if value is None or isinstance(value, bool | str):
+        if (word := parse_word(value)) in ("", "false", "none"):
+            return ResumeRequest(None)
+        if word in ("auto", "true"):
+            return ResumeRequest(Path(output_dir).expanduser(), missing_ok=word == "auto")
+    if not isinstance(value, str | os.PathLike):
+        raise CheckpointError(
+            f"resume_from_checkpoint is {value!r}. Pass a checkpoint's or a run's folder, \"auto\", true or false."
+        )
+    return ResumeRequest(parse_path(value))
+
+
+def choose(args: Arguments, run: FolderStore, value: object) -> ResumeSelection:
+    """Return the checkpoints that `value` stands for. `run` is the store of output_dir. Call on all ranks."""
     with ranks.together():
-        asked = request.parse(value, output_dir)
-    asked = _agreed(asked, output_dir, each_node)
-    if asked.path is None or args.ignore_load_lr_and_optim:
+        asked = parse(value, run.location)
+    asked = _agree(asked, run)
+    weights_only = bool(args.ignore_load_lr_and_optim)
+    if asked.path is None or weights_only:
         with ranks.together():
-            if looks_at_disk(args):
-                _warn_fresh(output_dir)
+            if run.looks_here and (found := [folder.name for folder in numbered_folders(run.location)]):
+                logger.warning(
+                    f"Starting fresh, although {run.location} holds {listed(found)}. New saves may replace or rotate "
+                    "them. To resume, pass --resume_from_checkpoint auto, without --ignore_load_lr_and_optim."
+                )
     if asked.path is None:
-        return Located([])
-    located = finding.find(
-        asked.path,
-        weights_only=bool(args.ignore_load_lr_and_optim),
-        missing_ok=asked.missing_ok,
-        each_node=each_node,
-        hint=output_dir,
-    )
-    if not located.paths:
-        logger.info(f"{output_dir} holds no checkpoint. Starting fresh.")
-    return located
+        return ResumeSelection(CheckpointManager(run), [], store=run)
+    store = run.at(asked.path)
+    chosen = select_for_resume(store, weights_only=weights_only, missing_ok=asked.missing_ok, hint=run.location)
+    if not chosen.candidates:
+        logger.info(f"{run.location} holds no checkpoint. Starting fresh.")
+    return chosen
 
 
-def warn_if_flag_is_ignored(args: Any, value: object, located: Located) -> None:
+def warn_if_flag_is_ignored(args: Arguments, value: object, selection: ResumeSelection) -> None:
     """Warn if the script gave train() another `value` than --resume_from_checkpoint, to another effect."""
     typed = args.resume_from_checkpoint
     if typed is None or typed == value or ranks.rank() != 0:
         return
-    wanted, chosen = request.parse(typed, args.output_dir).path, located.paths[0] if located.paths else None
+    wanted = parse(typed, args.output_dir).path
+    chosen = next(map(selection.store.open, selection.candidates), None)
     if wanted is None:
-        is_ignored = chosen is not None and isinstance(typed, str) and request.word(typed) == "false"
+        is_ignored = chosen is not None and isinstance(typed, str) and parse_word(typed) == "false"
     elif chosen is None:
         # Scripts turn "auto" into None themselves when they find no checkpoint.
-        is_ignored = wanted != Path(args.output_dir).expanduser() or bool(catalog.numbered_folders(wanted))
+        is_ignored = wanted != Path(args.output_dir).expanduser() or bool(numbered_folders(wanted))
     else:
         is_ignored = wanted.resolve() not in (chosen.resolve(), chosen.resolve().parent)
     if is_ignored:
@@ -62,41 +84,27 @@ def warn_if_flag_is_ignored(args: Any, value: object, located: Located) -> None:
         )
 
 
-def looks_at_disk(args: Any) -> bool:
-    """Whether this rank cannot leave output_dir to rank 0."""
-    return ranks.rank() == 0 or bool(args.save_on_each_node)
-
-
-def _agreed(asked: ResumeRequest, output_dir: Path, each_node: bool) -> ResumeRequest:
+def _agree(asked: ResumeRequest, run: FolderStore) -> ResumeRequest:
+    """Return the request that all ranks make, or raise if they make different ones."""
     own = asked._replace(path=asked.path and asked.path.absolute())
-    asks = ranks.gather(own)
-    # Each node may have its folder in another place.
-    gists = [_gist(ask) for ask in asks] if each_node else asks
-    if (other := next((rank for rank, gist in enumerate(gists) if gist != gists[0]), None)) is None:
+    requests = ranks.gather(own)
+    # A node with a disk of its own may have its folder in another place.
+    keys = [
+        each if run.shares_disk else each.path and (each.missing_ok, names.step_of(each.path.name)) for each in requests
+    ]
+    if (other := next((rank for rank, key in enumerate(keys) if key != keys[0]), None)) is None:
         return asked
-    if each_node and all(ranks.gather(_is_newest_here(own, output_dir))):
-        return request.parse("auto", output_dir)
+    # Scripts call get_last_checkpoint themselves, which sees one disk. After a kill, its answers may differ.
+    if not run.shares_disk and all(ranks.gather(_is_newest_here(own, run.location))):
+        return parse("auto", run.location)
     raise CheckpointError(
-        f"The ranks disagree on resume_from_checkpoint: rank 0 asks for {asks[0]}, and rank {other} for "
-        f'{asks[other]}. Pass "auto", which is decided once for all.'
+        f"The ranks disagree on resume_from_checkpoint: rank 0 asks for {requests[0]}, and rank {other} for "
+        f'{requests[other]}. Pass "auto", which is decided once for all.'
     )
 
 
-def _gist(asked: ResumeRequest) -> object:
-    return asked.path and (asked.missing_ok, names.step_of(asked.path.name))
-
-
 def _is_newest_here(asked: ResumeRequest, output_dir: Path) -> bool:
-    """Scripts call get_last_checkpoint themselves, which sees one disk. After a kill, its answers may differ."""
     with contextlib.suppress(CheckpointError):
-        newest = catalog.get_last_checkpoint(output_dir)
+        newest = get_last_checkpoint(output_dir)
         return asked.path == (newest and Path(newest).absolute())
     return False
-
-
-def _warn_fresh(output_dir: Path) -> None:
-    if found := [folder.name for folder in catalog.numbered_folders(output_dir)]:
-        logger.warning(
-            f"Starting fresh, although {output_dir} holds {listed(found)}. New saves may replace or rotate them. "
-            "To resume, pass --resume_from_checkpoint auto, without --ignore_load_lr_and_optim."
-        )

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume import lineage
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Saved, ShardingIO
 from paddle_resume.state import rng
-from paddle_resume.trainer import choice, flags, hosts, script_state
+from paddle_resume.storage import FolderStore
+from paddle_resume.trainer import flags, hosts, script_state
 from paddle_resume.trainer.hosts.protocols import State, Trainer
 
 
@@ -27,9 +28,10 @@ class _PendingCommit:
 class Commits:
     """This hides from scripts and reporters that a background save commits some steps after it began."""
 
-    def __init__(self, trainer: Trainer, io: ShardingIO, on_commit: Callable[[Path, State], None]) -> None:
+    def __init__(self, trainer: Trainer, io: ShardingIO, run: FolderStore, on_commit: Callable[[Path], None]) -> None:
         self.io = io
         self._trainer = trainer
+        self._run = run
         self._on_commit = on_commit
         self._pending: _PendingCommit | None = None
         self._generators: Callable[[], rng.States] | None = None  # as the last save took them, if a script may draw
@@ -69,7 +71,7 @@ class Commits:
         """Announce a commit, or raise a failure. Ranks talk only while a save is in flight. Call on all ranks."""
         committed = self.io.poll()
         # That poll showed that every rank is through on_save, so the folder can go unless a script wrote to it.
-        if self._early_folder is not None and choice.looks_at_disk(self._trainer.args):
+        if self._early_folder is not None and self._run.looks_here:
             with contextlib.suppress(OSError):
                 self._early_folder.rmdir()
         self._early_folder = None
@@ -115,4 +117,4 @@ class Commits:
             if hook := getattr(callback, "on_checkpoint_committed", None):
                 hook(*event, model=trainer.model, checkpoint=saved)
         rng.restore(generators())
-        self._on_commit(saved.path, pending.trainer_state)
+        self._on_commit(saved.path)

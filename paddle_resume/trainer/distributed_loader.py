@@ -16,7 +16,7 @@ from paddle_resume import lineage
 from paddle_resume.data.cursor import Batches, Cursor, Source
 from paddle_resume.data.loader import ResumableLoader, Sizes, inspect_loader
 from paddle_resume.data.samplers import iterates_like
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import CheckpointError
 from paddle_resume.trainer import arguments, hosts
 from paddle_resume.trainer.hosts.protocols import Loop

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from paddle_resume.core.info import LAUNCH_FLAGS
 from paddle_resume.errors import listed, unsupported
 from paddle_resume.formats.stock.values import split_flag
 from paddle_resume.log import logger
@@ -25,8 +26,6 @@ _INERT = {
     "pdc_download_ckpt": "nothing is downloaded",
     "auto_parallel_resume_form_hybrid_parallel": "auto parallel is not supported",
 }
-# These differ between any two launches, or show in the layout.
-_NOISE = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 
 
 def watches(args: Arguments) -> bool:
@@ -118,5 +117,5 @@ def as_json(flags: Mapping[str, Any]) -> dict[str, Any]:
 def changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Describe each flag that differs, by its name. A checkpoint of an earlier release may hold credentials."""
     saved = redact(saved)
-    names = [name for name in now if name in saved and name not in _NOISE]
+    names = [name for name in now if name in saved and name not in LAUNCH_FLAGS]
     return {name: f"--{name}: {saved[name]!r} -> {now[name]!r}" for name in names if saved[name] != now[name]}

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Container, Iterator
 from enum import IntEnum
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -19,12 +18,13 @@ import paddle.distributed as dist
 
 from paddle_resume import lineage
 from paddle_resume.core import names
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import CheckpointError, Preempted
 from paddle_resume.log import logger
 from paddle_resume.state import rng
-from paddle_resume.storage import sweeper
-from paddle_resume.trainer import choice, hosts
+from paddle_resume.storage import FolderStore
+from paddle_resume.storage.commit import wait_for_deletions
+from paddle_resume.trainer import hosts
 from paddle_resume.trainer.commits import Commits
 from paddle_resume.trainer.hosts import tricks
 from paddle_resume.trainer.hosts.protocols import Arguments, Trainer
@@ -38,7 +38,7 @@ _MARGIN_SECONDS, _MARGIN_SHARE = 60.0, 0.1
 # A script that overrides one of these may swap weights or keep state in ways that only the evaluation's end undoes.
 _EVALUATORS = ("_maybe_log_save_evaluate", "evaluate", "evaluation_loop")
 _EVALUATION_EVENTS = ("on_evaluate", "on_prediction_step")
-_SWEEP_SECONDS = 5.0  # the next start removes what is left
+_DELETION_SECONDS = 5.0  # the next start removes what is left
 
 
 class Cause(IntEnum):
@@ -165,10 +165,9 @@ class Watch:
     Any rank may get a signal. Only rank 0 looks at the clock and, on a shared disk, at the request files.
     """
 
-    def __init__(self, args: Arguments, signals: Signals, clock: Callable[[], float]) -> None:
+    def __init__(self, args: Arguments, run: FolderStore, signals: Signals, clock: Callable[[], float]) -> None:
         self._signals = signals
-        looks = choice.looks_at_disk(args)
-        self._files = {cause: Path(args.output_dir, name) for cause, name in _FILES.items() if looks}
+        self._files = {cause: run.location / name for cause, name in _FILES.items() if run.looks_here}
         minutes = getattr(args, "save_minutes", 0), getattr(args, "time_limit_minutes", 0)
         self.timetable = Timetable(clock, *(60 * each for each in minutes))
 
@@ -235,7 +234,7 @@ class Interruptions:
         self._watch.answered(cause)
         if cause.stops and not self._ended_by_callback():
             # No rank may exit while another has work left: the launcher would end that one.
-            sweeper.wait(_SWEEP_SECONDS)
+            wait_for_deletions(_DELETION_SECONDS)
             ranks.gather(None)
             logger.warning(f"Stopping at step {step}, which is saved, for {cause}. Exit status {Preempted.STATUS}.")
             raise Preempted(step)

@@ -9,7 +9,7 @@ import paddle
 from paddle_resume.data.cursor import Batching, Cursor
 from paddle_resume.data.loader import ResumableLoader, keep_epoch_end, refit_epoch_end
 from paddle_resume.data.orders import ORDERS
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger
 from paddle_resume.state import rng
 from paddle_resume.trainer.hosts.protocols import Arguments, Loop

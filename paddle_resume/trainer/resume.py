@@ -6,14 +6,15 @@ from typing import Annotated
 import msgspec
 
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.formats.stock.files import WEIGHTS_ONLY_ADVICE
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Restored, ShardingIO
 from paddle_resume.state import rng, tensors
 from paddle_resume.state.rates import RateChange, Rates
-from paddle_resume.trainer import best, flags, schedule, stock_run
+from paddle_resume.storage import FolderStore
+from paddle_resume.trainer import flags, retention, schedule, stock_run
 from paddle_resume.trainer.hosts.protocols import Arguments, Loop, Trainer
 from paddle_resume.trainer.progress import Progress
 
@@ -102,11 +103,11 @@ def read_progress(restored: Restored, loader: ResumableLoader, loop: Loop) -> tu
     return replace(restored, metadata=restored.metadata | {"arguments": saved_flags}), saved
 
 
-def restore_trainer_state(trainer: Trainer, restored: Restored, saved: Progress) -> None:
+def restore_trainer_state(trainer: Trainer, restored: Restored, saved: Progress, run: FolderStore) -> None:
     """Set the fields of the Trainer's state that this host has. Call on all ranks."""
     state = vars(trainer.state)
     state.update({name: value for name, value in saved.trainer_state.items() if name in state})
-    trainer.state.best_model_checkpoint = best.find(restored, trainer.args)
+    trainer.state.best_model_checkpoint = retention.find_best(restored, run)
 
 
 def run_length(loop: Loop, step_offset: int) -> tuple[int, int]:

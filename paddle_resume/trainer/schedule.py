@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import listed
 from paddle_resume.log import logger
 from paddle_resume.state.wrappers import core_optimizers, optimizer_chain

@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle_resume import lineage
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
 from paddle_resume.trainer import hosts

@@ -15,7 +15,7 @@ import paddle
 
 from paddle_resume import lineage
 from paddle_resume.data.samplers import has_length
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import DamagedCheckpointError, listed
 from paddle_resume.log import logger
 from paddle_resume.state.objects import has_state

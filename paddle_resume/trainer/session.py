@@ -10,19 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from paddle_resume.core import names
 from paddle_resume.data.samplers import StockSettings
-from paddle_resume.distributed import ranks
-from paddle_resume.engine.disks import claimed
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, SaveError
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
 from paddle_resume.state import rng
 from paddle_resume.state.wrappers import model_chain
+from paddle_resume.storage import open_job_store
 from paddle_resume.trainer import (
     arguments,
-    best,
     choice,
     distributed_loader,
     flags,
@@ -71,19 +69,19 @@ class TrainSession:
         trainer, args = self._trainer, self._trainer.args
         hosts.reset_timers(trainer)
         hosts.clear_requests(trainer.control)
-        self._mirroring = Mirroring(args)
+        self._run = run = open_job_store(Path(args.output_dir), ranks, each_node=args.save_on_each_node)
+        self._mirroring = Mirroring(args, run)
         flags.refuse_unsupported(trainer)
         arguments.check_global_batch(args)
         retention.check(args)
         arguments.check_interruptions(args)
         flags.warn_inert(args)
         flags.warn_bypassed(trainer)
-        claim = claimed(Path(args.output_dir), each_node=args.save_on_each_node)
         with (
             self.signals.caught() if getattr(args, "save_on_signal", False) else contextlib.nullcontext(),
-            claim if flags.saves(args) else contextlib.nullcontext(),
+            run.claim() if flags.saves(args) else contextlib.nullcontext(),
         ):
-            self._chosen = choice.choose(args, self._mirroring.fetch(resume_from_checkpoint))
+            self._chosen = choice.choose(args, run, self._mirroring.fetch(resume_from_checkpoint))
             with ranks.together():
                 choice.warn_if_flag_is_ignored(args, resume_from_checkpoint, self._chosen)
             self.stock_order = stock_run.find_order(args, self._chosen)
@@ -113,10 +111,10 @@ class TrainSession:
             if flags.saves(args):
                 self._io.prepare(args.output_dir)
             if flags.watches(args):
-                watch = Watch(args, self.signals, self.clock)
+                watch = Watch(args, self._run, self.signals, self.clock)
                 steering.interruptions = Interruptions(trainer, watch, self._commits, self._tracker)
             self._steering = steering
-            with self._mirroring.training(self._io, trainer.state):
+            with self._mirroring.training(trainer.state.global_step):
                 return steering.run(host_loop, after_train_begin=resuming.close)
 
     def _set_up(self, loop: Loop) -> Steering:
@@ -139,12 +137,12 @@ class TrainSession:
             extra_models=script_state.declared_models(trainer),
         )
         hosts.before_loop(trainer)
-        if self._chosen.paths:
+        if self._chosen.candidates:
             hosts.before_load(trainer, loop)
         self._tracker = Tracker(trainer, loop, loader)
         self._script = script_state.ScriptState(trainer)
         self._caveats = Caveats(trainer, io.digest_weights)
-        self._commits = Commits(trainer, io, self._mirroring.committed)
+        self._commits = Commits(trainer, io, self._run, self._mirroring.committed)
         parts = self._tracker, self._script, self._caveats, self._commits
         return Steering(trainer, loop, loader, io, *parts, after_step=self._mirroring.after_step)
 
@@ -155,8 +153,8 @@ class TrainSession:
         if self._steering is None or not self._steering.is_between_steps:
             raise CheckpointError("A checkpoint can be restored only while train() runs, in on_step_end.")
         self._commits.wait()
-        chosen = choice.choose(self._trainer.args, resume_from_checkpoint)
-        if not chosen.paths:
+        chosen = choice.choose(self._trainer.args, self._run, resume_from_checkpoint)
+        if not chosen.candidates:
             raise CheckpointNotFoundError(f"{resume_from_checkpoint!r} names no checkpoint to restore.")
         self._chosen = chosen
         with self._steering.leaving_epoch(), self._resuming(self._steering, weights_only=False):
@@ -191,7 +189,7 @@ class TrainSession:
         # Restore the Trainer's state, and fit the progress and the schedule to this run's ranks and batch size.
         if not steering.has_begun:
             self._skipped = script_skip.take_over(trainer, loader, saved, restored.metadata.get("script_skip", 0))
-        resume.restore_trainer_state(trainer, restored, saved)
+        resume.restore_trainer_state(trainer, restored, saved, self._run)
         same_roles = restored.layout is None or restored.layout.rank_roles == io.layout.rank_roles
         now = progress.translate(saved, loader, loop, same_roles=same_roles)
         offset, saved_flags = now.step_offset, restored.metadata["arguments"]
@@ -223,7 +221,7 @@ class TrainSession:
         if steering is None:
             raise CheckpointError("There is no checkpoint to save before train(). save_model() saves the weights.")
         trainer.runtime_timer.start("checkpoint saving time")
-        self._mirroring.before_save()
+        self._io.number_after(self._mirroring.highest_sequence)
         if steering.is_updating:
             raise SaveError("Cannot save while the optimizer is in the middle of a step. Save in on_step_end.")
 
@@ -231,7 +229,7 @@ class TrainSession:
         waited_seconds = self._commits.wait()
 
         # Capture all that ShardingIO does not know of.
-        best.track(args, state, metrics, Path(args.output_dir, names.checkpoint_name(state.global_step)))
+        metric = retention.track_best(args, state, metrics)
         reached = self._tracker.capture()
         with ranks.together():
             extra = reached.to_extra() | self._script.capture() | self._caveats.capture()
@@ -239,7 +237,7 @@ class TrainSession:
         metadata = {
             "cursor": {"epoch": cursor.epoch, "samples": cursor.samples, "order": cursor.kind},
             "consumed_samples": state.consumed_samples,
-            "best": best.describe(state),
+            "best": retention.describe_best(state),
             "arguments": flags.recorded(args),
             "script_skip": self._skipped,
             **stock_run.describe_order(self.stock_order),
@@ -255,7 +253,7 @@ class TrainSession:
             background=steering.is_running and flags.wants_background(args),
             defer_optimizer_copy=True,
             write_files=functools.partial(hosts.write_side_files, trainer, redact(args)),
-            **retention.options(args, state, metrics),
+            **retention.save_options(args, metric),
         )
 
         # Follow the commit. Outside the loop, no later step would notice it.

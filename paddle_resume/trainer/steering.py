@@ -15,11 +15,11 @@ import paddle
 
 from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import listed
 from paddle_resume.log import logger, warn_inexact
 from paddle_resume.state import rng
-from paddle_resume.trainer import arguments, best, flags, hosts, resume, script_state
+from paddle_resume.trainer import arguments, flags, hosts, resume, script_state
 from paddle_resume.trainer.caveats import Caveats
 from paddle_resume.trainer.commits import Commits
 from paddle_resume.trainer.hosts import tricks
@@ -112,7 +112,8 @@ class Steering:
         self.is_running, self._is_finished = False, True
         args, state = self._trainer.args, self._trainer.state
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            best.load(state, self._io, strict=arguments.is_strict(args))
+            logger.info(f"Loading the best model, {state.best_model_checkpoint} (score: {state.best_metric}).")
+            self._io.load(state.best_model_checkpoint, weights_only=True, strict=arguments.is_strict(args))
             # Otherwise the host would now look for files of its own format.
             self._set_until_next_event(args, "load_best_model_at_end", False)
 

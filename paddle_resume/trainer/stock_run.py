@@ -14,20 +14,20 @@ import msgspec
 import numpy as np
 import paddle
 
-from paddle_resume.core import manifest, names
+from paddle_resume.core.layout import Layout
 from paddle_resume.data.cursor import Batching, Cursor
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.data.orders import ORDERS, DrawnOrder, Order, rebuild_order
 from paddle_resume.data.samplers import StockSettings
 from paddle_resume.data.streams import StreamSource, infer_cursor
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import CheckpointError
-from paddle_resume.formats.stock import description, values
+from paddle_resume.formats.stock import values
 from paddle_resume.formats.stock.description import Description, exported_order
 from paddle_resume.log import logger
-from paddle_resume.manager.locate import Located
+from paddle_resume.manager.selection import ResumeSelection
 from paddle_resume.sharding_io import Restored
-from paddle_resume.trainer import choice, hosts
+from paddle_resume.trainer import hosts
 from paddle_resume.trainer.hosts.protocols import Arguments, Loop
 from paddle_resume.trainer.progress import NOT_SAVED, Progress, StepStart
 
@@ -46,33 +46,21 @@ class OtherOrder(CheckpointError):
         self.order = order
 
 
+def find_order(args: Arguments, selection: ResumeSelection) -> StockSettings | None:
+    """Return the stock data order of the checkpoint that the run expects to resume from."""
+    if args.ignore_load_lr_and_optim or (info := selection.expected) is None:
+        return None
+    # The load comes next, and reports what is wrong with the metadata.
+    with contextlib.suppress(msgspec.ValidationError):
+        return _order_of(args, info.metadata, None if info.has_manifest else info.layout)
+    return None
+
+
 def confirm_order(args: Arguments, expected: StockSettings | None, restored: Restored) -> None:
     """Raise `OtherOrder` unless the checkpoint that was loaded has the expected order."""
     with contextlib.suppress(msgspec.ValidationError):
-        saved = msgspec.convert(restored.metadata, _Metadata).stock_order
-        if (order := _order_of(args, restored.stock) if restored.stock else saved) != expected:
+        if (order := _order_of(args, restored.metadata, restored.layout if restored.stock else None)) != expected:
             raise OtherOrder(order)
-
-
-def find_order(args: Arguments, located: Located) -> StockSettings | None:
-    """Return the stock data order of the newest readable checkpoint. Call on all ranks."""
-    if args.ignore_load_lr_and_optim or not located.paths:
-        return None
-    found = ranks.gathered(lambda: _first(args, located) if choice.looks_at_disk(args) else None)
-    return min(filter(None, found), key=lambda first: first[0], default=(0, None))[1]
-
-
-def _first(args: Arguments, located: Located) -> tuple[int, StockSettings | None] | None:
-    """Return the index and the order of the first checkpoint that this rank can read."""
-    for index, path in enumerate(located.paths):
-        # The load comes next, and reports what is wrong.
-        with contextlib.suppress(CheckpointError, OSError, ValueError, RecursionError):
-            if path not in located.stock:
-                metadata = manifest.read(path / names.MANIFEST, pieces=False).metadata
-                return index, msgspec.convert(metadata, _Metadata).stock_order
-            if (found := description.describe(path)).fault is None:
-                return index, _order_of(args, found)
-    return None
 
 
 def describe_order(order: StockSettings | None) -> dict[str, Any]:
@@ -80,15 +68,20 @@ def describe_order(order: StockSettings | None) -> dict[str, Any]:
     return dict(msgspec.to_builtins(_Metadata(order)))
 
 
-def _order_of(args: Arguments, found: Description) -> StockSettings:
-    """Return a stock checkpoint's order. A flag that it does not record is taken to be as it is now."""
-    assert found.layout is not None
-    flags = vars(args) | found.arguments
+def _order_of(args: Arguments, metadata: dict[str, Any], stock_layout: Layout | None) -> StockSettings | None:
+    """Return the order that our checkpoint records, or that follows from a stock checkpoint's layout and flags."""
+    if stock_layout is None:
+        return msgspec.convert(metadata, _Metadata).stock_order
+    return _read_settings(vars(args) | metadata["arguments"], stock_layout)
+
+
+def _read_settings(flags: dict[str, Any], stock_layout: Layout) -> StockSettings:
+    """Return what set a stock run's order. `flags` are the saved ones, or today's where one was not saved."""
     return StockSettings(
-        ranks=found.layout.data_parallel * found.layout.sharding,
+        ranks=stock_layout.data_parallel * stock_layout.sharding,
         batch_size=flags["per_device_train_batch_size"],
         accumulation=flags["gradient_accumulation_steps"],
-        seed=flags["seed"] % 2**32 if found.layout.world_size == 1 else None,
+        seed=flags["seed"] % 2**32 if stock_layout.world_size == 1 else None,
         workers=flags["dataloader_num_workers"] > 0,
     )
 
@@ -157,7 +150,8 @@ def infer_progress(found: Description, loader: ResumableLoader, loop: Loop) -> P
 
 def _batching(found: Description, flags: dict[str, Any], loader: ResumableLoader, args: Arguments) -> Batching:
     """Return the stock run's batching. If the script's sampler overrides a flag now, it did so then too."""
-    was, asked, now = _order_of(args, found), hosts.batching(args), loader.batching
+    assert found.layout is not None
+    was, asked, now = _read_settings(vars(args) | found.arguments, found.layout), hosts.batching(args), loader.batching
     return Batching(
         batch_size=was.batch_size if now.batch_size == asked.batch_size else now.batch_size,
         world_size=was.ranks if now.world_size == asked.world_size else now.world_size,

@@ -8,7 +8,7 @@ from statistics import fmean
 import paddle
 
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.state import rng
 from paddle_resume.state.model import ModelState
 from paddle_resume.state.objects import has_state

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from paddle_resume import CheckpointNotFoundError, DamagedCheckpointError, get_last_checkpoint, open_checkpoint
-from paddle_resume.offline import contents
 from paddle_resume.storage import lock
 from tests.kit.command import flat, fused, ok, piece_of, run, save, snapshot, whole
 from tests.kit.files import flip_bit
@@ -31,7 +30,7 @@ def tensors():
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(contents, "CHUNK", 7)
+    monkeypatch.setattr("paddle_resume.formats.checkpoint.CHUNK", 7)
 
 
 @pytest.fixture

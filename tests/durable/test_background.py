@@ -12,22 +12,22 @@ from paddlenlp import trainer as stock
 from paddlenlp.trainer.integrations import WandbCallback
 
 from paddle_resume import SaveError, ShardingIO, get_last_checkpoint
-from paddle_resume.engine.buffers import Buffers
-from paddle_resume.engine.writer import Writer
-from paddle_resume.storage import commit, staging
+from paddle_resume.engine.buffers import Buffers, Snapshot
+from paddle_resume.storage import FolderStore
 from tests.kit import models
 from tests.kit.files import saved_tensors
 from tests.kit.runs import assert_exact, assert_same_tensors, names_in, run
+from tests.kit.stores import before, raising
 
 ASYNC = {"use_async_save": True, "max_steps": 4, "save_steps": 2}
 
 
 @pytest.fixture
-def gate(monkeypatch):
+def gate():
     """Holds up the writing of files until it is set."""
-    event, deliver = threading.Event(), staging.deliver
-    monkeypatch.setattr(staging, "deliver", lambda *args: (event.wait(60), deliver(*args)))
-    yield event
+    event = threading.Event()
+    with before("write", lambda: event.wait(60)):
+        yield event
     event.set()
 
 
@@ -73,15 +73,15 @@ def test_a_save_holds_its_own_step_whatever_comes_after(tmp_path, monkeypatch):
     run(tmp_path / "sync", callbacks=[scribble], **options | {"use_async_save": False})
 
     # The optimizer's state is not copied until the next step asks for it, or else has run.
-    asked, start = threading.Event(), Writer.start
+    asked, complete, wait_for_copy = threading.Event(), Snapshot.complete, ShardingIO.wait_for_copy
 
-    def late_start(writer, payloads, copies, waits, in_thread):
-        assert copies
-        wait = writer.copied.wait
-        writer.copied.wait = lambda: (asked.set(), wait())
-        start(writer, payloads, [lambda: asked.wait(60), *copies], waits, in_thread=in_thread)
+    def complete_late(snapshot):
+        assert snapshot.copies
+        asked.wait(60)
+        return complete(snapshot)
 
-    monkeypatch.setattr(Writer, "start", late_start)
+    monkeypatch.setattr(Snapshot, "complete", complete_late)
+    monkeypatch.setattr(ShardingIO, "wait_for_copy", lambda io: (io.saving and asked.set(), wait_for_copy(io)))
     release = callback(on_optimizer_end=lambda state, **kwargs: state.global_step >= 2 and asked.set())
     run(tmp_path / "async", callbacks=[scribble, release], **options)
     for name in ("checkpoint-2", "checkpoint-4"):
@@ -129,7 +129,7 @@ def test_a_failed_last_save_is_raised_and_leaves_the_earlier_one(tmp_path, backg
             # The save of step 2 may still be in flight, and is through its writing once it is committed.
             while get_last_checkpoint(tmp_path) is None:
                 pass
-            monkeypatch.setattr(staging, "write_tensors", mock.Mock(side_effect=OSError(28, "No space left")))
+            monkeypatch.setattr(FolderStore, "write", raising(OSError(28, "No space left")))
 
     options = ASYNC | {"use_async_save": background, "save_total_limit": 1}
     with pytest.raises(SaveError, match=r"checkpoint-4 was not saved.*No space left"):
@@ -159,16 +159,16 @@ def test_a_write_that_hangs_ends_in_an_error(tmp_path, gate, background):
 def test_an_overdue_writer_cannot_commit_what_is_being_cleared_away(tmp_path, monkeypatch):
     io = ShardingIO(models.Smooth(), timeout=0.5)
     io.save(tmp_path, 1)
-    clearing, tried, rename, rmtree = threading.Event(), threading.Event(), commit._rename, shutil.rmtree
+    clearing, tried, commit, rmtree = threading.Event(), threading.Event(), FolderStore.commit, shutil.rmtree
 
-    def stalled_rename(*args):
+    def stalled_commit(*args):
         clearing.wait(60)
         try:
-            return rename(*args)
+            return commit(*args)
         finally:
             tried.set()
 
-    monkeypatch.setattr(commit, "_rename", stalled_rename)
+    monkeypatch.setattr(FolderStore, "commit", stalled_commit)
     monkeypatch.setattr(
         shutil, "rmtree", lambda *args, **kwargs: (clearing.set(), tried.wait(60), rmtree(*args, **kwargs))
     )
@@ -214,7 +214,7 @@ def test_the_buffers_are_there_before_the_first_save(tmp_path, monkeypatch):
 def test_a_deletion_that_hangs_does_not_hold_up_training(tmp_path, monkeypatch):
     io, release = ShardingIO(models.Smooth(), timeout=2), threading.Event()
     io.save(tmp_path, 1)
-    monkeypatch.setattr(commit, "withdraw", lambda path: release.wait(600) and tmp_path / "gone")
+    monkeypatch.setattr(FolderStore, "delete", lambda store, info: release.wait(600))
     try:
         assert io.save(tmp_path, 2, total_limit=1) == io.last_save.path
     finally:

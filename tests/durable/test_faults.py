@@ -15,9 +15,10 @@ import pytest
 from paddlenlp import trainer as stock
 
 from paddle_resume import get_last_checkpoint
-from paddle_resume.storage import lock, staging
+from paddle_resume.storage import lock
 from tests.kit.forks import in_new_process, job
 from tests.kit.runs import run
+from tests.kit.stores import before
 
 OPTIONS = {"max_steps": 2, "save_total_limit": 1, "sharding": "stage1", "checkpoint_timeout": 2}
 NOBODY = 65534
@@ -40,11 +41,11 @@ def fill_the_disk(out):
 
 
 def end_the_writer(out):
-    staging.write_tensors = lambda *args: exit()
+    before("write", exit).start()
 
 
 def never_deliver(out):
-    staging.deliver = lambda *args: time.sleep(60)
+    before("write", lambda: time.sleep(60)).start()
 
 
 # The rank that meets the fault, what brings it about, and what all ranks say.

@@ -1,7 +1,7 @@
 """SIGKILL at the file-system operations of a save, a rotation and a replacement, in a real Trainer.
 
 One process is killed at every operation. Of those on two ranks, `make test-long` takes a sample, and
-`make test-kills` all. Two ranks share a disk, or have one each.
+`make test-kills` all. Two ranks share a disk, or have one each. `make test` runs the cases in `SAMPLE`.
 """
 
 import itertools
@@ -21,8 +21,6 @@ from tests.kit.forks import in_new_process, job
 from tests.kit.nodes import run_on
 from tests.kit.runs import assert_exact
 
-pytestmark = pytest.mark.long
-
 OPTIONS = {"max_steps": 4, "save_total_limit": 1, "sharding": "stage1"}
 # (each rank's disk, whose operations are counted, whether all ranks die with it, async)
 CASES = [
@@ -30,6 +28,7 @@ CASES = [
     for seats, victim, everyone in [("a", 0, False), *itertools.product(["aa"], (0, 1), (False, True))]
     for background in (False, True)
 ] + [("ab", 0, False, True), ("ab", 1, False, False), ("ab", 1, True, True)]
+SAMPLE = [("aa", 0, True, True), ("ab", 1, True, True)]
 
 
 def stride_of(case):
@@ -96,12 +95,14 @@ def start(folder, seats):
     return train(folder / "unbroken", seats)
 
 
-def kill_everywhere(folder):
+def kill_everywhere(folder, selected):
     found = {}
-    for seats in ("a", "aa", "ab"):
+    for seats in sorted({case[0] for case in selected}):
         ranks = len(seats)
         unbroken = [rank.result for rank in job(ranks, partial(start, folder / seats, seats))]
         for index, case in enumerate(case for case in CASES if case[0] == seats):
+            if case not in selected:
+                continue
             outs, before = [], []
             stride = stride_of(case)
             for operation in itertools.count(index % stride, stride):
@@ -119,11 +120,14 @@ def kill_everywhere(folder):
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    return in_new_process(kill_everywhere, tmp_path_factory.mktemp("kills"))
+def found(request, tmp_path_factory):
+    selected = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
+    return in_new_process(kill_everywhere, tmp_path_factory.mktemp("kills"), selected)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    "case", [case if case in SAMPLE else pytest.param(case, marks=pytest.mark.long) for case in CASES], ids=str
+)
 def test_auto_resumes_from_the_last_commit_and_ends_bit_identical(found, case):
     unbroken, resumed, before, left = found[case]
     print(f"{len(before)} kills")

@@ -8,7 +8,7 @@ import pytest
 from paddlenlp.trainer import PdArgumentParser, TrainerCallback
 
 from paddle_resume import MirrorError, TrainingArguments
-from paddle_resume.distributed import ranks
+from paddle_resume.distributed.fleet import ranks
 from tests.kit import runs, s3, stores
 from tests.kit.forks import attempt, on_ranks
 from tests.kit.preempting import at, stopped

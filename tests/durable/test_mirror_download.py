@@ -11,8 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from paddle_resume import DamagedCheckpointError, IncompatibleCheckpointError, MirrorError, get_last_checkpoint
-from paddle_resume.mirror import address, restore
-from paddle_resume.mirror.bucket import Bucket
+from paddle_resume.core.user_input import parse_url
+from paddle_resume.manager.downloads import catch_up
+from paddle_resume.storage import FolderStore, ObjectStore
 from tests.kit import command, s3
 from tests.kit.files import flip_bit
 from tests.kit.manifests import signed
@@ -40,7 +41,7 @@ def new(tmp_path):
 
 def resumed(url, run, patience=0):
     """The weight that "auto" then finds, which is the sequence number of its save."""
-    restore.catch_up(Bucket(address.parse(url, "url"), patience), run)
+    catch_up(FolderStore(run), ObjectStore(parse_url(url, "url"), patience=patience))
     path = get_last_checkpoint(run, verify=True)
     return path and load_file(f"{path}/{WEIGHTS}")["weight"][0]
 
@@ -165,10 +166,11 @@ def test_commands_say_of_a_url_what_they_say_of_the_folder(tmp_path, store):
     store.requests.clear()
     assert compare("verify", "{}").status == 1
     assert command.run("latest", store.url).out == f"{store.url}/checkpoint-1\n"
-    missing = command.run("inspect", f"{store.url}/checkpoint-7")
-    assert (missing.status, "holds checkpoint-2 and checkpoint-1" in missing.err) == (2, True)
     assert compare("prune", "{}", "--keep", "1").json["delete"] == []
     assert {method for method, _ in store.requests} == {"GET"}
+    missing = command.run("inspect", f"{store.url}/checkpoint-7")
+    assert (missing.status, "holds checkpoint-2 and checkpoint-1" in missing.err) == (2, True)
+    assert {method for method, _ in store.requests} == {"GET", "HEAD"}
 
 
 def test_prune_deletes_in_the_store_and_trusts_only_a_checkpoint_that_it_has_read(tmp_path, store):
@@ -203,6 +205,6 @@ def test_the_best_checkpoint_is_fetched_although_the_newest_is_on_the_disk(tmp_p
     first, second = (command.save(tmp_path, step, metadata=best) for step in (1, 2))
     store.copy_in(first, second)
     shutil.rmtree(first)
-    restore.catch_up(Bucket(address.parse(store.url, "url")), tmp_path)
+    catch_up(FolderStore(tmp_path), ObjectStore(parse_url(store.url, "url")))
     assert files(first) == store.files("checkpoint-1")
     assert get_last_checkpoint(tmp_path) == str(second)

@@ -1,6 +1,5 @@
 """Uploads, against a real S3 server."""
 
-import dataclasses
 import errno
 import json
 import logging
@@ -16,11 +15,11 @@ import pytest
 
 from paddle_resume import MirrorError
 from paddle_resume.core.manifest import Metric
-from paddle_resume.manager.retention import Retention
-from paddle_resume.mirror import address, shares
-from paddle_resume.mirror.bucket import Bucket
-from paddle_resume.mirror.uploader import Uploader
-from paddle_resume.storage import commit
+from paddle_resume.core.user_input import parse_url
+from paddle_resume.manager import CheckpointManager, Retention
+from paddle_resume.storage import FolderStore, ObjectStore
+from paddle_resume.storage.upload import Share
+from paddle_resume.storage.uploader import Uploader
 from tests.kit import command, s3
 from tests.kit.files import flip_bit
 from tests.kit.s3 import files
@@ -32,15 +31,27 @@ ALL = Retention()
 WEIGHTS = "model-00001-of-00001.safetensors"
 
 
+def open_bucket(store, **options):
+    return ObjectStore(parse_url(store.url, "url"), **options)
+
+
+def delete(path):
+    folder = FolderStore(path.parent)
+    folder.delete(folder.get(path.name))
+
+
 @pytest.fixture
 def uploader(store):
-    made = Uploader(Bucket(address.parse(store.url, "url")))
+    manager = CheckpointManager(open_bucket(store))
+    made = Uploader(manager.store, lambda: manager.rotate(made.retention))
+    made.retention = ALL
     yield made
     made.give_up()
 
 
 def mirror(uploader, path, retention=ALL):
-    uploader.offer(path, retention)
+    uploader.retention = retention
+    uploader.offer(path)
     assert uploader.wait(120)
     assert uploader.give_up() is None
 
@@ -68,7 +79,7 @@ def test_retention_rules_apply_in_the_store_and_spare_what_is_not_ours(tmp_path,
     losses = {1: 0.1, 2: 0.5, 3: 0.4, 5: 0.7}
     *earlier, last = (command.save(tmp_path, step, metric=Metric("loss", loss)) for step, loss in losses.items())
     store.copy_in(*earlier)
-    mirror(uploader, last, Retention(1, keep_every=3, keep_best=1))
+    mirror(uploader, last, Retention.from_options(1, keep_every=3, keep_best=1))
     assert store.folders() == ["checkpoint-0", "checkpoint-1", "checkpoint-3", "checkpoint-5", "notes.txt"]
 
 
@@ -77,7 +88,7 @@ def test_a_run_that_went_back_is_the_newest_and_deletes_nothing_ahead_of_it(tmp_
     for step in (1, 2):
         mirror(uploader, save(tmp_path / "new", step, step), Retention(1))
     assert store.folders() == ["checkpoint-2", "checkpoint-90"]
-    assert json.loads(store.read("checkpoint-2/manifest.json"))["sequence"] == uploader.highest_sequence == 11
+    assert json.loads(store.read("checkpoint-2/manifest.json"))["sequence"] == uploader.store.highest_sequence == 11
     assert sum("has not got as far as" in line for line in log) == 1
 
 
@@ -85,11 +96,11 @@ def test_a_run_that_went_back_is_the_newest_and_deletes_nothing_ahead_of_it(tmp_
 def test_a_slow_store_finishes_a_rotated_checkpoint_and_skips_to_the_newest(tmp_path, store, uploader, log, slow):
     arrived, released = store.hold(lambda method, key: method == slow)
     first = files(save(tmp_path, 1, 1))
-    uploader.offer(tmp_path / "checkpoint-1", ALL)
+    uploader.offer(tmp_path / "checkpoint-1")
     assert arrived.wait(120)
     for step in (2, 3):
-        uploader.offer(save(tmp_path, step, step, limit=1), ALL)
-    commit.tidy(tmp_path)
+        uploader.offer(save(tmp_path, step, step, limit=1))
+    FolderStore(tmp_path).tidy()
     assert not (tmp_path / "checkpoint-1").exists()
     assert not uploader.wait(0)
     released.set()
@@ -105,7 +116,7 @@ def test_a_second_attempt_still_has_a_rotated_checkpoint(tmp_path, store, upload
 
     def fail_once(method, key, environ):
         if key.endswith(WEIGHTS) and path.exists():
-            commit.delete(path)
+            delete(path)
             raise s3.Refusal(403, "AccessDenied", "Not now")
 
     store.hook = fail_once
@@ -115,11 +126,11 @@ def test_a_second_attempt_still_has_a_rotated_checkpoint(tmp_path, store, upload
 
 def test_a_request_that_was_given_up_cannot_overwrite_a_later_upload(tmp_path, store, uploader):
     arrived, released = store.hold(lambda method, key: key.endswith(WEIGHTS) and not arrived.is_set())
-    uploader.offer(save(tmp_path, 1, 1), ALL)
+    uploader.offer(save(tmp_path, 1, 1))
     assert arrived.wait(120)
     assert uploader.give_up()
-    later = Uploader(Bucket(address.parse(store.url, "url")))
-    later.offer(path := save(tmp_path, 1, 2), ALL)
+    later = Uploader(open_bucket(store), print)
+    later.offer(path := save(tmp_path, 1, 2))
     later.wait(1)  # the time in which it would get ahead
     released.set()
     s3.wait_for_uploads()
@@ -129,9 +140,10 @@ def test_a_request_that_was_given_up_cannot_overwrite_a_later_upload(tmp_path, s
 def test_an_exit_in_mid_upload_leaves_no_links(tmp_path, store):
     arrived, released = store.hold(lambda method, key: True)
     script = (
-        "import sys, pathlib; from paddle_resume.mirror import address, bucket, uploader;"
-        "made = uploader.Uploader(bucket.Bucket(address.parse(sys.argv[1], 'url')));"
-        "made.offer(pathlib.Path(sys.argv[2]), uploader.Retention()); sys.stdin.read()"
+        "import sys, pathlib; from paddle_resume.core.user_input import parse_url;"
+        "from paddle_resume.storage import ObjectStore, uploader;"
+        "made = uploader.Uploader(ObjectStore(parse_url(sys.argv[1], 'url')), print);"
+        "made.offer(pathlib.Path(sys.argv[2])); sys.stdin.read()"
     )
     with subprocess.Popen([sys.executable, "-c", script, store.url, save(tmp_path, 1, 1)], stdin=subprocess.PIPE):
         assert arrived.wait(120)
@@ -142,9 +154,9 @@ def test_an_exit_in_mid_upload_leaves_no_links(tmp_path, store):
 
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_node_whose_folder_was_replaced_since_the_deal_sends_nothing(tmp_path, store, uploader, index):
-    share = shares.deal({0: shares.holding(save(tmp_path, 1, 1))}, "token")[0]
+    share = Share("token", index, identity=FolderStore(tmp_path).get(save(tmp_path, 1, 1).name).identity)
     store.write(".unfinished-checkpoint-1", b"token")
-    uploader.offer(save(tmp_path, 1, 2), ALL, dataclasses.replace(share, index=index))
+    uploader.offer(save(tmp_path, 1, 2), share)
     assert uploader.wait(120)
     assert "was replaced" in str(uploader.give_up())
     assert store.names() == [".unfinished-checkpoint-1"]
@@ -152,7 +164,7 @@ def test_a_node_whose_folder_was_replaced_since_the_deal_sends_nothing(tmp_path,
 
 def test_a_later_node_does_not_wait_for_an_upload_that_the_store_has_already(tmp_path, store, uploader):
     store.copy_in(path := save(tmp_path, 1, 1))
-    uploader.offer(path, ALL, shares.Share("token", index=1, count=2))
+    uploader.offer(path, Share("token", index=1, count=2))
     assert uploader.wait(20)
     assert uploader.give_up() is None
 
@@ -164,13 +176,13 @@ def test_without_hard_links_a_checkpoint_that_changes_gets_no_manifest(tmp_path,
 
     monkeypatch.setattr(os, "link", refuse)
     arrived, released = store.hold(lambda method, key: key.startswith("checkpoint-1/state"))
-    uploader.offer(path := save(tmp_path, 1, 1), ALL)
+    uploader.offer(path := save(tmp_path, 1, 1))
     assert arrived.wait(120)
     if change == "replaced":
         shutil.rmtree(path)
         save(tmp_path, 1, 2)
     elif change == "rotated":
-        commit.delete(path)
+        delete(path)
     else:
         flip_bit(path / WEIGHTS, -1)
     released.set()
@@ -208,11 +220,11 @@ def warned(log, text):
 def test_a_store_that_goes_away_in_mid_upload_gets_the_newest_when_it_is_back(tmp_path, store, uploader, log, newer):
     store.hook = lambda method, key, environ: key == f"checkpoint-1/{WEIGHTS}" and store.go_away()
     failed, numbers = warned(log, "is tried again"), random.getstate()
-    uploader.offer(newest := save(tmp_path, 1, 1), ALL)
+    uploader.offer(newest := save(tmp_path, 1, 1))
     assert failed.wait(120)
     if newer:
         failed.clear()
-        uploader.offer(newest := save(tmp_path, 2, 2), ALL)
+        uploader.offer(newest := save(tmp_path, 2, 2))
         assert failed.wait(120)
     assert not uploader.wait(0)
     assert random.getstate() == numbers
@@ -233,10 +245,10 @@ def test_errors_and_logs_quote_no_credentials(store, monkeypatch, caplog):
 
     store.hook = quote
     with pytest.raises(MirrorError, match="no entry") as refused:
-        Bucket(address.parse(store.url, "url"), patience=600).objects()
+        open_bucket(store, patience=600).list_checkpoints()
     monkeypatch.setitem(sys.modules["fsspec"].config.conf["s3"], "endpoint_url", "http://a:hush@127.0.0.1:no-port")
     with pytest.raises(MirrorError, match=r"127\.0\.0\.1") as away:
-        Bucket(address.parse(store.url, "url")).objects()
+        open_bucket(store).list_checkpoints()
     assert s3.KEY not in caplog.text
     for error in (refused.value, away.value):
         assert error.__context__ is None
@@ -246,13 +258,13 @@ def test_errors_and_logs_quote_no_credentials(store, monkeypatch, caplog):
 
 def test_the_environment_alone_sets_the_endpoint(store):
     del sys.modules["fsspec"].config.conf["s3"]["endpoint_url"]
-    client = Bucket(address.parse(store.url, "url"))._fs.connect()
+    client = open_bucket(store).bucket._fs.connect()
     assert client.meta.endpoint_url == f"http://127.0.0.1:{store.port}"
 
 
 @pytest.mark.parametrize("typed", ["s3://b/My run", " S3://b/My run/ ", "\ufeffs3://b//My run//\r\n"])
 def test_urls_as_people_type_them(typed):
-    assert str(address.parse(typed, "url")) == "s3://b/My run"
+    assert str(parse_url(typed, "url")) == "s3://b/My run"
 
 
 @pytest.mark.parametrize(
@@ -270,5 +282,5 @@ def test_urls_as_people_type_them(typed):
 )
 def test_a_wrong_url_is_refused_and_not_repeated(typed, reason):
     with pytest.raises(MirrorError, match=reason) as raised:
-        address.parse(typed, "url")
+        parse_url(typed, "url")
     assert "hush" not in str(raised.value)

@@ -12,9 +12,8 @@ from paddle_resume.core import names
 from paddle_resume.core.manifest import Node
 from paddle_resume.core.stretches import Stretch, merged, window
 from paddle_resume.formats.checkpoint import Checkpoint
-from paddle_resume.manager import catalog
-from paddle_resume.storage import commit
-from paddle_resume.storage.inventory import Sightings, sighted
+from paddle_resume.storage import FolderStore, NodeStore
+from paddle_resume.storage.inventory import Inventory, Part
 from tests.kit.command import ok, run, save
 
 pytestmark = pytest.mark.quick
@@ -23,13 +22,12 @@ pytestmark = pytest.mark.quick
 def part(disk, step, index=0, *, name=None, confirmed=True, pieces=9, **fields):
     path = save(disk, step, node=Node(name or f"save {step}", index, 2, pieces), **fields)
     if confirmed:
-        commit.confirm(path)
-        commit.retire_replaced(path)
+        assert NodeStore(disk).confirm(path.name)
     return path
 
 
 def seen(*disks):
-    return Sightings(entry for disk in disks for entry in sighted(catalog.candidates(disk)))
+    return Inventory(Part.of(info) for disk in disks for info in FolderStore(disk).list_checkpoints())
 
 
 @pytest.mark.parametrize(
@@ -41,14 +39,14 @@ def test_a_save_counts_if_all_nodes_committed_it_or_one_knows_that_they_did(tmp_
         if confirmed is not None:
             part(tmp_path / str(index), 1, index, confirmed=confirmed)
     everywhere = seen(tmp_path / "0", tmp_path / "1")
-    (entry,) = everywhere.newest_first()
+    (entry,) = everywhere.list_saves()
     assert everywhere.is_committed(entry) == committed
 
 
 def test_an_unconfirmed_folder_that_needs_no_other_counts(tmp_path):
     part(tmp_path, 1, confirmed=False, pieces=2)
     everywhere = seen(tmp_path)
-    assert [everywhere.is_committed(entry) for entry in everywhere.entries] == [True]
+    assert [everywhere.is_committed(entry) for entry in everywhere.list_saves()] == [True]
 
 
 def test_the_nodes_folders_count_the_same_when_copied_into_one(tmp_path):
@@ -57,16 +55,17 @@ def test_the_nodes_folders_count_the_same_when_copied_into_one(tmp_path):
             part(tmp_path / str(index), 1, index, confirmed=False).parent, tmp_path / "all", dirs_exist_ok=True
         )
     everywhere = seen(tmp_path / "all")
-    assert [everywhere.is_committed(entry) for entry in everywhere.newest_first()] == [True]
+    assert [everywhere.is_committed(entry) for entry in everywhere.list_saves()] == [True]
 
 
 def test_what_a_save_replaces_stays_until_it_is_confirmed_and_comes_back_if_it_never_is(tmp_path):
     (part(tmp_path, 1, name="old") / "mine.txt").touch()
     before = sorted(os.listdir(tmp_path / "checkpoint-1"))
     path = part(tmp_path, 1, 1, name="new", confirmed=False, sequence=2)
-    assert [entry.identity for entry in seen(tmp_path).newest_first()] == ["new", "old"]
-    commit.tidy(tmp_path)
-    commit.take_back(path)
+    assert [info.identity for info in NodeStore(tmp_path).list_checkpoints()] == ["old"]
+    assert [info.identity for info in seen(tmp_path).list_saves()] == ["new"]
+    FolderStore(tmp_path).tidy()
+    NodeStore(tmp_path).recover()
     assert (os.listdir(tmp_path), sorted(os.listdir(path))) == (["checkpoint-1"], before)
 
     part(tmp_path, 1, 1, name="new", sequence=2)

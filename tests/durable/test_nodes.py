@@ -14,11 +14,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from paddle_resume import IncompatibleCheckpointError, get_last_checkpoint, open_checkpoint
-from paddle_resume.distributed import ranks
-from paddle_resume.engine import peers, reading
-from paddle_resume.offline import checking
-from paddle_resume.state import transfer
-from paddle_resume.storage import commit, staging
+from paddle_resume.distributed.fleet import ranks
+from paddle_resume.engine import reading
+from paddle_resume.storage import commit, peers
 from tests.kit import command, layouts, llms, models, s3
 from tests.kit.files import flip_bit
 from tests.kit.forks import attempt, on_ranks
@@ -26,6 +24,7 @@ from tests.kit.layouts import LAYOUTS
 from tests.kit.nodes import disk_of, listing, run_on
 from tests.kit.preempting import at, stopped
 from tests.kit.runs import assert_exact, assert_same_tensors, run, run_stock
+from tests.kit.stores import before
 
 SHARDED = {"max_steps": 6, "save_steps": 2, "sharding": "stage1"}
 REPLICATED = {"max_steps": 6, "save_steps": 2, "model": models.Dropping}
@@ -107,10 +106,10 @@ def two_nodes(folder):
         found["stop"] = stopped(own, callbacks=[drop], **options), "STOP" in os.listdir(own)
     found["best, swapped"] = run_on(folder / "stop", "ba", "auto", save_total_limit=2, **SHARDED | BEST)
 
-    deliver = staging.deliver
-    fail = at("on_step_end", 6, lambda: dist.get_rank() and setattr(staging, "deliver", lambda *args: 1 / 0))
+    broken = before("write", lambda: 1 / 0)
+    fail = at("on_step_end", 6, lambda: dist.get_rank() and broken.start())
     resume("a failed write", callbacks=[fail], save_total_limit=1)
-    staging.deliver = deliver
+    broken.stop()
 
     def mend(disks):
         shutil.copytree(folder / "sharded/b/checkpoint-4", disks / "b/checkpoint-4")
@@ -122,11 +121,11 @@ def two_nodes(folder):
         shutil.rmtree(disks / "b")
         shutil.copytree(folder / "shared", disks / "b")
 
-    disks = copy("strangers", "replicated", mixed)
-    found["strangers"] = attempt(lambda: run_on(disks, "ab", "auto", **REPLICATED))
+    disks = copy("unrelated", "replicated", mixed)
+    found["unrelated"] = attempt(lambda: run_on(disks, "ab", "auto", **REPLICATED))
     on_first(lambda: shutil.rmtree(disks / "b/checkpoint-4"))
     run_on(disks, "ab", lambda disk: disk / "checkpoint-4", **REPLICATED)
-    found["strangers, settled"] = run_on(disks, "ab", "auto", **REPLICATED)
+    found["unrelated, settled"] = run_on(disks, "ab", "auto", **REPLICATED)
 
     with mock.patch.object(commit, "confirm", side_effect=OSError if dist.get_rank() else commit.confirm):
         resume("unconfirmed", save_total_limit=1)
@@ -248,8 +247,8 @@ def test_a_save_that_is_passed_over_is_kept_and_resumes_once_its_node_is_back(fo
 
 def test_a_node_that_returns_with_another_run_does_not_take_over(found):
     for rank in found:
-        assert "two runs that never met" in rank["strangers"]
-        assert rank["strangers, settled"].first_step == 6
+        assert "two runs that never met" in rank["unrelated"]
+        assert rank["unrelated, settled"].first_step == 6
 
 
 def test_no_node_deletes_anything_while_one_has_not_confirmed(found, folder):
@@ -272,8 +271,9 @@ def test_a_stop_file_on_any_node_counts_and_the_best_model_is_found_on_another(f
 
 def test_the_offline_tools_check_one_nodes_folder_and_read_the_joined_ones(found, folder, tmp_path):
     alone = folder / "sharded/b/checkpoint-4"
-    assert not checking.check(alone).faults
-    assert checking.check(folder / "a flipped bit/a/checkpoint-4").obstacle
+    assert command.ok("verify", alone)["ok"]
+    (damaged,) = command.run("verify", folder / "a flipped bit/a/checkpoint-4", "--json").json["checkpoints"]
+    assert not damaged["resumable"]
     with pytest.raises(IncompatibleCheckpointError, match="node 1 of 2"):
         open_checkpoint(alone)
     joined, shared = (open_checkpoint(folder / run / "checkpoint-4") for run in ("copied into one/a", "shared"))
@@ -298,7 +298,7 @@ def test_a_checkpoint_in_a_store_resumes_on_disks_that_are_not_shared(found, fol
 
 def train_on(layout, folder, seats, resumes):
     # Small turns and packets, so that a tiny model needs many.
-    reading._RUN_BYTES, peers._ROUND_BYTES, peers.BLOCK_SIZE = (9000, 9000), 5000, 1000
+    reading._BATCH_BYTES, peers._ROUND_BYTES, peers.BLOCK_SIZE = (9000, 9000), 5000, 1000
     with disk_of(folder, seats) as own:
         more = {"save_on_each_node": True, "model": partial(llms.llama, **llms.FUSED, tie_word_embeddings=True)}
         return layouts.train(own, layout, own if resumes else None, **more)
@@ -344,8 +344,10 @@ def exchange_both_ways(sizes):
     dist.stream.alltoall_single = all_to_all
     me = dist.get_rank()
     outgoing = {to: np.full(size, 10 * me + to, np.uint8) for (sender, to), size in sizes.items() if sender == me}
-    ways = (transfer._by_broadcasts, transfer._by_all_to_all)
-    return [{sender: data.tolist() for sender, data in way(outgoing, sizes).items()} for way in ways]
+    arrived = [ranks.exchange(outgoing, sizes)]
+    with mock.patch.object(dist, "get_backend", return_value="NCCL"):
+        arrived.append(ranks.exchange(outgoing, sizes))
+    return [{sender: data.tolist() for sender, data in each.items()} for each in arrived]
 
 
 def test_bytes_reach_their_rank_with_and_without_all_to_all():

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from paddle_resume import Trainer
-from paddle_resume.storage import staging
+from paddle_resume.storage import FolderStore
 from paddle_resume.trainer.interruptions import Signals
 from tests.kit import data
 from tests.kit.forks import on_ranks
@@ -30,17 +30,17 @@ def by_signal(out):
 
 
 def during_a_save(out):
-    deliver = staging.deliver
+    write = FolderStore.write
 
     def signalled(*args):
         send(rank=1)
-        deliver(*args)
+        write(*args)
 
-    staging.deliver = signalled
+    FolderStore.write = signalled
     try:
         return stopped(out, **ON | {"save_strategy": "steps", "save_steps": 2})
     finally:
-        staging.deliver = deliver
+        FolderStore.write = write
 
 
 def during_an_evaluation(out):

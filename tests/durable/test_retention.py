@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from paddle_resume import CheckpointError
 from paddle_resume.core.manifest import Metric
-from paddle_resume.manager.retention import Candidate, Retention
+from paddle_resume.manager import Retention
 from tests.kit.command import ok, run, save
+from tests.kit.stores import described
 
 pytestmark = pytest.mark.quick
 
@@ -19,10 +20,10 @@ HISTORIES = st.lists(
 
 @given(HISTORIES, st.integers(0, 4), st.integers(0, 6), st.integers(0, 3), st.booleans())
 def test_rotating_after_each_save_leaves_what_any_one_rule_keeps(history, limit, every, best, greater):
-    rules, held = Retention(limit, keep_every=every, keep_best=best), []
+    rules, held = Retention.from_options(limit, keep_every=every, keep_best=best), []
     for step, value in history:
-        held.insert(0, Candidate(str(step), step, None if value is None else Metric("m", value, greater)))
-        held = [each for each in held if each not in rules.surplus(held)]
+        held.insert(0, described(str(step), step, None if value is None else Metric("m", value, greater)))
+        held = [each for each in held if each.name in rules.reasons(held)]
 
     steps = [step for step, _ in history]
     expected = set(steps[-max(limit, 1) :] if limit or every or best else steps)
@@ -33,21 +34,21 @@ def test_rotating_after_each_save_leaves_what_any_one_rule_keeps(history, limit,
 
 
 def test_a_pinned_checkpoint_that_another_rule_keeps_takes_no_place_within_the_limit():
-    held = [Candidate(str(step), step, Metric("loss", step)) for step in (4, 3, 2, 1)]
-    assert list(Retention(2, {"1"}).reasons(held)) == ["4", "1"]
-    assert list(Retention(2, {"1"}, keep_best=1).reasons(held)) == ["4", "3", "1"]
+    held = [described(str(step), step, Metric("loss", step)) for step in (4, 3, 2, 1)]
+    assert list(Retention.from_options(2, {"1"}).reasons(held)) == ["4", "1"]
+    assert list(Retention.from_options(2, {"1"}, keep_best=1).reasons(held)) == ["4", "3", "1"]
 
 
 def test_values_of_another_metric_are_not_compared():
     metrics = [None, Metric("accuracy", 0.5, True), Metric("accuracy", 0.6, True), Metric("loss", 9)]
-    held = [Candidate(str(age), 9 - age, metric) for age, metric in enumerate(metrics)]
-    assert Retention(keep_best=1).reasons(held) == {"0": "newest", "2": "best"}
+    held = [described(str(age), 9 - age, metric) for age, metric in enumerate(metrics)]
+    assert Retention.from_options(keep_best=1).reasons(held) == {"0": "newest", "2": "best"}
 
 
 @pytest.mark.parametrize("rule", [{"keep_every": -1}, {"keep_best": 1.5}, {"keep_best": "2"}], ids=str)
 def test_a_bad_rule_is_named(rule):
     with pytest.raises(CheckpointError, match=f"{next(iter(rule))} must be"):
-        Retention(**rule)
+        Retention.from_options(**rule)
 
 
 def test_prune_follows_the_runs_own_rules_unless_told_otherwise(tmp_path):

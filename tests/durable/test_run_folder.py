@@ -1,4 +1,4 @@
-"""Commit, catalog and retention: a run's folder always holds its last committed checkpoint."""
+"""Commit, listing and retention: a run's folder always holds its last committed checkpoint."""
 
 import itertools
 import multiprocessing
@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from paddle_resume import CheckpointError, DamagedCheckpointError, get_last_checkpoint
 from paddle_resume.formats.checkpoint import Checkpoint
-from paddle_resume.manager.retention import Candidate, Retention
-from paddle_resume.storage import commit
-from paddle_resume.trainer.request import parse
-from tests.kit.stores import save, weight
+from paddle_resume.manager import Retention
+from paddle_resume.storage import FolderStore
+from paddle_resume.trainer.choice import parse
+from tests.kit.stores import described, save, weight
 
 pytestmark = pytest.mark.quick
 
@@ -52,7 +52,7 @@ def test_a_kill_at_any_file_operation_leaves_the_old_or_the_new_checkpoint(tmp_p
         process.join(60)
         outcomes.append(newest_value(run))
 
-        commit.tidy(run)
+        FolderStore(run).tidy()
         assert newest_value(run) == outcomes[-1]
         assert {path.name for path in run.iterdir()} <= {"checkpoint-1", "checkpoint-2"}
         if case != "new":
@@ -106,12 +106,12 @@ def test_only_a_folder_without_any_checkpoint_gives_none(tmp_path):
 
 @given(st.integers(1, 8), st.integers(1, 8), st.sets(st.integers(0, 7), max_size=2))
 def test_retention_keeps_the_newest_the_pinned_and_then_the_most_recent(count, limit, pinned):
-    paths = [Candidate(str(age), count - age) for age in range(count)]
-    gone = Retention(limit, {str(age) for age in pinned}).surplus(paths)
+    paths = [described(str(age), count - age) for age in range(count)]
+    kept = Retention(limit, pinned={str(age) for age in pinned}).reasons(paths)
     expected = {0} | pinned & set(range(count))
     for age in range(count):
         expected |= {age} if len(expected) < limit else set()
-    assert {int(path.name) for path in paths if path not in gone} == expected
+    assert set(map(int, kept)) == expected
 
 
 @given(st.data(), st.sampled_from(["auto", "true", "false", "none", ""]), st.text(" \t\r\n\ufeff", max_size=2))

@@ -183,7 +183,7 @@ def tensor_and_data(folder):
     options = COUNTING | ONE_READER | {"tensor_parallel_degree": 2}
     first = run(folder / "counting", global_batch_size=16, save_steps=1, **options | {"max_steps": 1})
     second = run(folder / "counting", "auto", per_device_train_batch_size=3, **options | {"max_steps": 3})
-    return topology.tensor_seat().rank, first, second
+    return topology.tensor_parallel().rank, first, second
 
 
 def evaluations(folder):

@@ -16,7 +16,7 @@ from paddlenlp import trainer as stock
 from paddlenlp.transformers import AutoModelForCausalLM
 
 from paddle_resume import get_last_checkpoint
-from paddle_resume.storage import staging
+from paddle_resume.storage import FolderStore
 from tests.kit import data, models
 from tests.kit.files import flip_bit, saved_tensors
 from tests.kit.forks import attempt, on_ranks
@@ -122,7 +122,7 @@ def failures(folder):
         "unshared": attempt(lambda: run(folder / f"own-{rank}", **STAGE1)),
         "offload": attempt(lambda: run(folder / "offload", sharding="stage2 offload")),
     }
-    real = staging.deliver
+    real = FolderStore.write
 
     def full_disk(*args):
         if rank == 1:
@@ -131,9 +131,9 @@ def failures(folder):
 
     for background in (False, True):
         options = STAGE1 | {"use_async_save": background, "max_steps": 2, "save_steps": 2}
-        with mock.patch.object(staging, "deliver", full_disk):
+        with mock.patch.object(FolderStore, "write", full_disk):
             found["full", background] = attempt(lambda options=options: run(folder / "full", **options))
-    with mock.patch.object(staging, "deliver", lambda *args: rank or real(*args)):
+    with mock.patch.object(FolderStore, "write", lambda *args: rank or real(*args)):
         found["silent"] = attempt(lambda: run(folder / "full", checkpoint_timeout=0.5, **STAGE1))
     return found
 

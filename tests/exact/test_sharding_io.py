@@ -15,7 +15,7 @@ from paddle_resume import (
     UnsupportedError,
 )
 from paddle_resume.engine import planner
-from paddle_resume.state.tensors import host_bytes
+from paddle_resume.state.tensors import cpu_bytes
 from tests.kit import data, models
 from tests.kit.runs import assert_same_tensors, names_in, run, weights_of
 
@@ -119,7 +119,7 @@ def test_tensors_that_lie_inside_a_shared_buffer(tmp_path, dtype, background):
 def test_the_bytes_of_a_small_tensor_do_not_drag_its_buffer_along():
     flat = paddle.arange(1_000_000, dtype="float32")
     with mock.patch.object(paddle.Tensor, "numpy", side_effect=AssertionError("it copies the whole buffer")):
-        data = host_bytes(flat[1000:1010])
+        data = cpu_bytes(flat[1000:1010])
     assert data.view("float32").tolist() == list(range(1000, 1010))
     assert data.flags.owndata
 

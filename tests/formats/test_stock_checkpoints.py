@@ -13,7 +13,8 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddlenlp import trainer as stock
 
 from paddle_resume import DamagedCheckpointError, IncompatibleCheckpointError, Trainer, get_last_checkpoint
-from paddle_resume.manager.retention import Retention, rotate
+from paddle_resume.manager import CheckpointManager, Retention
+from paddle_resume.storage import FolderStore
 from tests.kit import data, models
 from tests.kit.runs import assert_same_tensors, checkpoints, names_in, run, run_stock
 from tests.kit.scaling import scaled
@@ -184,7 +185,7 @@ def test_a_save_that_the_stock_trainer_had_only_begun_is_moved_aside_whole(out):
 
 
 def test_stock_checkpoints_are_rotated_like_ours(out):
-    rotate(out, Retention(total_limit=1))
+    CheckpointManager(FolderStore(out)).rotate(Retention(total_limit=1))
     assert names_in(out) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"], "none of ours is committed yet"
     run(out, "auto", **OPTIONS | stop_at(8), save_total_limit=3)
     assert names_in(out) == ["checkpoint-4", "checkpoint-6", "checkpoint-8"]

@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from paddle_resume.cli import main
 from paddle_resume.core import values
 from paddle_resume.core.layout import Layout
-from paddle_resume.core.manifest import Manifest
 from paddle_resume.core.pieces import Box, Piece
-from paddle_resume.storage import commit, staging
-from tests.kit.stores import payload
+from paddle_resume.storage import FolderStore
+from tests.kit.stores import fill
 
 PROJECT = Path(__file__).parents[2]
 PROGRAM = [sys.executable, "-m", "paddle_resume"]
@@ -98,23 +96,16 @@ def save(folder, step, tensors=None, *, cut=whole, more=(), files=None, state=No
     for name, value in ({"scaler": {}} | (state or {})).items():
         data = np.frombuffer(values.encode(value, name), np.uint8)
         shares[0].append((Piece("state", name, "U8", data.shape), data))
-    work = commit.new_staging(folder)
+    store = FolderStore(folder)
+    staging = store.begin(f"checkpoint-{step}")
     for name, content in (files or {}).items():
-        (work / name).parent.mkdir(exist_ok=True)
-        (work / name).write_text(content if isinstance(content, str) else json.dumps(content))
-    for rank, share in enumerate(shares):
-        staging.deliver(work, [payload(*content) for content in share], rank, 2)
-    draft = Manifest(
-        sequence=step,
-        global_step=step,
-        saved_at="2020-01-01T00:00:00+00:00",
-        layout=Layout(2, tensor_parallel=2) if cut is fused else Layout(2, sharding=2, sharding_stage=3),
-        optimizer="AdamW",
-        metadata={},
-        files={},
-        side_files={},
-        pieces=(),
-    )
-    sealed = staging.seal(work, replace(draft, **fields), staging.collect(work, range(2), print), None)
-    commit.commit(work, folder / f"checkpoint-{step}", sealed)
-    return folder / f"checkpoint-{step}"
+        (staging.folder / name).parent.mkdir(exist_ok=True)
+        (staging.folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    usual = {
+        "sequence": step,
+        "global_step": step,
+        "saved_at": "2020-01-01T00:00:00+00:00",
+        "layout": Layout(2, tensor_parallel=2) if cut is fused else Layout(2, sharding=2, sharding_stage=3),
+        "optimizer": "AdamW",
+    }
+    return store.commit(staging, fill(staging, shares, **usual | fields))

@@ -1,15 +1,29 @@
-"""Checkpoints made from numpy arrays, through the store alone."""
+"""Checkpoints made from numpy arrays, and faults injected into a store."""
+
+from unittest import mock
 
 import numpy as np
+from msgspec.structs import replace
 
+from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.manifest import Manifest
 from paddle_resume.core.pieces import Piece
-from paddle_resume.engine.writer import Commit, Writer
 from paddle_resume.formats.tensor_file import Payload
-from paddle_resume.manager import catalog
-from paddle_resume.manager.retention import Retention
-from paddle_resume.storage import commit, sweeper
+from paddle_resume.manager import CheckpointManager, Retention
+from paddle_resume.storage import FolderStore, receipts
+
+DRAFT = Manifest(
+    sequence=0,
+    global_step=0,
+    saved_at="",
+    layout=Layout(1),
+    optimizer=None,
+    metadata={},
+    files={},
+    side_files={},
+    pieces=(),
+)
 
 
 def payload(piece, array):
@@ -20,27 +34,38 @@ def weight(value):
     return Piece("model", "weight", "F32", (4,)), np.full(4, value, np.float32)
 
 
-def save(run, step, sequence, contents=None, limit=None):
+def fill(staging, shares, index_name=None, **fields):
+    """Write each rank's (piece, array) pairs, and return the manifest, which has the given `fields`."""
+    for rank, share in enumerate(shares):
+        receipts.deliver(staging.folder, [payload(*content) for content in share], rank, len(shares))
+    delivered = receipts.collect(staging.folder, range(len(shares)), print)
+    return receipts.seal(staging.folder, replace(DRAFT, **fields), delivered, index_name)
+
+
+def save_to(store, step, sequence, contents=None, **fields):
     """`contents` are (piece, array) pairs. By default, the one weight holds the sequence number."""
-    target = run / f"checkpoint-{step}"
-    draft = Manifest(
-        sequence=sequence,
-        global_step=step,
-        saved_at="",
-        layout=Layout(1),
-        optimizer=None,
-        metadata={},
-        files={},
-        side_files={},
-        pieces=(),
-    )
-    stale = frozenset(catalog.contents(target))
-    plan = Commit(draft, "model.safetensors.index.json", Retention(limit), stale, over_stock=False, writers=[0])
-    writer = Writer(commit.new_staging(run), target, 0, 1, 60, plan)
-    contents = [*(contents or [weight(sequence)]), (Piece("state", "value", "U8", (1,)), np.zeros(1, np.uint8))]
-    writer.start([payload(*content) for content in contents], in_thread=False)
-    writer.join(60)
-    sweeper.wait()
-    if failure := writer.failure():
-        raise failure
-    return target
+    contents = [*(contents or [weight(sequence)]), (Piece("state", "value", "U8", (1,)), np.full(1, 192, np.uint8))]
+    staging = store.begin(f"checkpoint-{step}")
+    manifest = fill(staging, [contents], "model.safetensors.index.json", sequence=sequence, global_step=step, **fields)
+    return store.commit(staging, manifest)
+
+
+def save(run, step, sequence, contents=None, limit=None):
+    path = save_to(store := FolderStore(run), step, sequence, contents)
+    CheckpointManager(store).rotate(Retention(limit))
+    return path
+
+
+def described(name, step, metric=None):
+    """A checkpoint as a retention rule sees it."""
+    return CheckpointInfo(None, name, step=step, metric=metric)
+
+
+def before(method, fault, store=FolderStore):
+    """A patch with which the store calls `fault` before each call of one of its methods. `fault` may wait or raise."""
+    real = getattr(store, method)
+    return mock.patch.object(store, method, lambda *args, **kwargs: (fault(), real(*args, **kwargs))[1])
+
+
+def raising(error):
+    return mock.Mock(side_effect=error)

@@ -20,11 +20,8 @@ from paddle_resume.formats.stock.files import EXPORTED, SCALER, SCHEDULER, TRAIN
 from paddle_resume.redaction import redact
 
 
-def write(
-    checkpoint: Checkpoint, folder: Path, meter: Meter, *, devices: int | None = None, cards: int | None = None
-) -> list[str]:
+def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, devices: int | None) -> list[str]:
     """Fill `folder`, and return notes for the user. `devices` is the number that a resuming process will see."""
-    devices = cards if devices is None else devices  # TEMP, with `cards` and the defaults
     sides = SideFiles(checkpoint)
     stem = sides.weights_stem()
     wholes = {key: piece for key, piece in checkpoint.whole_tensors().items() if not is_of_extra_model(piece)}

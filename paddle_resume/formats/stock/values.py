@@ -133,7 +133,3 @@ def _convert_generators(saved: dict[str, Any], path: Path, device: str) -> dict[
             raise ValueError(f"{name} is not the state of a generator")
         states[name] = generator.state
     return states
-
-
-generators = read_generators  # TEMP
-state_dict = read_state_dict  # TEMP

@@ -33,7 +33,10 @@ class Arguments(Protocol):
     optim: Enum
     save_strategy: str
     evaluation_strategy: str
+    save_total_limit: int | None
     save_on_each_node: bool
+    metric_for_best_model: str | None
+    greater_is_better: bool | None
     load_best_model_at_end: bool
     ignore_data_skip: bool
     ignore_load_lr_and_optim: bool
@@ -48,6 +51,7 @@ class State(Protocol):
     max_steps: int
     num_train_epochs: int
     consumed_samples: int  # PaddleNLP 2.8 gets it from `hosts.before_loop`
+    best_metric: float | None
     best_model_checkpoint: str | None
     save_to_json: Callable[[Path], None]
 

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from paddle_resume import IncompatibleCheckpointError, ResumeMixin, get_last_checkpoint
-from paddle_resume.storage import staging
+from paddle_resume.storage import FolderStore
 from tests.kit import command, data, hosted, models, preempting, schedulers, streams
 from tests.kit.hosted import stock
 from tests.kit.runs import (
@@ -89,8 +89,8 @@ def test_data_stays_in_order_without_dataloader_shuffle(tmp_path):
 
 @pytest.mark.parametrize("flags", [{"use_async_save": True}, {"unified_checkpoint_config": "async_save"}], ids=str)
 def test_training_goes_on_while_a_background_save_is_unwritten(tmp_path, monkeypatch, flags):
-    gate, deliver, seen = threading.Event(), staging.deliver, []
-    monkeypatch.setattr(staging, "deliver", lambda *args: (gate.wait(20), deliver(*args)))
+    gate, write, seen = threading.Event(), FolderStore.write, []
+    monkeypatch.setattr(FolderStore, "write", lambda *args: (gate.wait(20), write(*args)))
 
     class Look(stock.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):

@@ -1,0 +1,80 @@
+"""This module runs the coordinator's collectives over Paddle's process group."""
+
+import pickle
+import struct
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from paddle_resume.core.pieces import Bytes
+from paddle_resume.distributed.coordinator import Coordinator, Sizes
+
+T = TypeVar("T")
+
+_LENGTH = struct.Struct("<Q")
+_SHORT = 504  # a value of up to this many bytes travels with its length
+
+
+class FleetCoordinator(Coordinator):
+    """The coordinator of all ranks of the running job."""
+
+    def rank(self) -> int:
+        return int(dist.get_rank())
+
+    def world_size(self) -> int:
+        return int(dist.get_world_size())
+
+    def gather(self, value: T) -> list[T]:
+        # Paddle's all_gather_object always takes two rounds, and makes a copy for each rank.
+        if self.world_size() == 1:
+            return [value]
+        body = pickle.dumps(value)
+        heads = self._all_gather(_LENGTH.pack(len(body)) + body[:_SHORT], _LENGTH.size + _SHORT)
+        longest = max(_LENGTH.unpack_from(head)[0] for head in heads)
+        bodies = [head[_LENGTH.size :] for head in heads] if longest <= _SHORT else self._all_gather(body, longest)
+        return [pickle.loads(sent) for sent in bodies]
+
+    def _all_gather(self, message: bytes, size: int) -> list[memoryview]:
+        received = paddle.empty([self.world_size() * size], "uint8")
+        dist.stream.all_gather(received, paddle.to_tensor(np.frombuffer(message.ljust(size, b"\0"), np.uint8)))
+        return [row.data for row in received.numpy().reshape(-1, size)]
+
+    def broadcast(self, value: T, source: int) -> T:
+        # A gather would pad every rank's message to the length of this one.
+        sent = [value]
+        if self.world_size() > 1:
+            dist.broadcast_object_list(sent, source)
+        return sent[0]
+
+    def exchange(self, outgoing: Mapping[int, Bytes], sizes: Sizes) -> dict[int, Bytes]:
+        # Gloo has no all-to-all, and a send or a receive would put its ranks' later collectives out of step.
+        if dist.get_backend() == "GLOO":
+            return self._exchange_by_broadcasts(outgoing, sizes)
+        me, everyone = self.rank(), range(self.world_size())
+        # A byte to itself keeps a rank's tensors from being empty.
+        parts = [outgoing.get(to, np.zeros(int(to == me), np.uint8)) for to in everyone]
+        expected = [sizes.get((sender, me), int(sender == me)) for sender in everyone]
+        received = paddle.empty([sum(expected)], "uint8")
+        dist.stream.alltoall_single(
+            received,
+            paddle.to_tensor(np.concatenate(parts)),
+            out_split_sizes=expected,
+            in_split_sizes=[part.size for part in parts],
+        )
+        arrived = np.split(received.numpy(), np.cumsum(expected)[:-1])
+        return {sender: arrived[sender] for sender in everyone if (sender, me) in sizes}
+
+    def _exchange_by_broadcasts(self, outgoing: Mapping[int, Bytes], sizes: Sizes) -> dict[int, Bytes]:
+        arrived = {}
+        for (sender, to), size in sorted(sizes.items()):
+            message = paddle.to_tensor(outgoing[to]) if sender == self.rank() else paddle.empty([size], "uint8")
+            dist.broadcast(message, sender)
+            if to == self.rank():
+                arrived[sender] = message.numpy()
+        return arrived
+
+
+ranks = FleetCoordinator()

@@ -1,0 +1,111 @@
+"""This module brings checkpoints from an object store onto the disk before a resume. Call it on all ranks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.errors import DamagedCheckpointError, MirrorError
+from paddle_resume.log import logger, warn_damaged
+from paddle_resume.manager.manager import CheckpointManager
+from paddle_resume.manager.selection import select_for_reading
+from paddle_resume.storage.folder import FolderStore
+from paddle_resume.storage.object_store import LocalDiskError, ObjectStore
+
+DOWNLOADS = "downloaded"  # the folder in output_dir for a checkpoint that was asked for by its URL
+
+
+def catch_up(local: FolderStore, mirror: ObjectStore) -> None:
+    """Download the mirror's newest intact checkpoint, unless the disk has one that is as new."""
+    local.tidy()
+    held = local.list_checkpoints()
+    try:
+        _catch_up(local, held, mirror)
+    except LocalDiskError:
+        raise
+    except DamagedCheckpointError:
+        # The load reports what is wrong with the disk's own checkpoints.
+        if not held:
+            raise
+    except MirrorError as error:
+        # The disk is listed again, because the store may have gone away after a first download.
+        if not any(map(local.is_whole, local.list_checkpoints())):
+            raise MirrorError(
+                f"{error} {local.location} holds no whole checkpoint, and the mirror may, so training does not start. "
+                "Check the URL, the endpoint and the keys, or pass --resume_from_checkpoint false to start fresh."
+            ) from None
+        logger.warning(f"{error} Resuming from {local.location}, although the mirror may hold a newer checkpoint.")
+
+
+def _catch_up(local: FolderStore, held: list[CheckpointInfo], mirror: ObjectStore) -> None:
+    manager, remote = CheckpointManager(local, mirror), CheckpointManager(mirror).candidates()
+
+    def take(info: CheckpointInfo) -> CheckpointInfo | None:
+        if manager.store_of(info) is mirror:
+            mirror.copy_to(info, local)
+            mirror.note_damage(info, None)
+            return info
+        if local.is_whole(info):
+            # Every byte is read now, because a load that finds damage can fall back only to what is on the disk.
+            return manager.verify(info, thorough=True)
+        if local.coordinator.rank() == 0 and info is held[0]:
+            logger.warning(f"{info.name} is not whole on the disks of this job. Looking in the mirror.")
+        return None
+
+    if chosen := manager.choose(take, _interleave(held, remote)):
+        _fetch_best(chosen, remote, mirror, local)
+
+
+def _interleave(held: Sequence[CheckpointInfo], remote: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
+    """Return the remote checkpoints, each after the local ones that are at least as new."""
+    # An upload may have been given a higher number than its save, and then all later saves count from there.
+    numbers = {save: info.sequence or 0 for info in reversed(remote) for save in (info.identity, info.joined_from)}
+    waiting, number = [], 0
+    for info in reversed(held):
+        if info.identity:
+            number = max(number, info.sequence or 0, numbers.get(info.identity, 0))
+            waiting.append((number, info))
+    ordered = []
+    for info in remote:
+        while waiting and info.sequence is not None and waiting[-1][0] >= info.sequence:
+            ordered.append(waiting.pop()[1])
+        ordered.append(info)
+    return ordered
+
+
+def _fetch_best(
+    chosen: CheckpointInfo, remote: Sequence[CheckpointInfo], store: ObjectStore, local: FolderStore
+) -> None:
+    """Download the chosen checkpoint's best one too. --load_best_model_at_end will want it."""
+    earlier = (info for info in remote if 0 < (info.sequence or 0) < (chosen.sequence or 0))
+    best = next((info for info in earlier if info.name == chosen.best), None)
+    if best and not ((held := local.get(best.name)) and local.is_whole(held)):
+        try:
+            store.copy_to(best, local)
+        except DamagedCheckpointError as fault:
+            warn_damaged(best.path, fault)
+
+
+def download(store: ObjectStore, parent: ObjectStore, run: FolderStore) -> Path:
+    """Download the checkpoint that a URL stands for into the run's folder, and return its path.
+
+    The store may be somebody else's, so nothing is written there.
+    """
+    selection = select_for_reading(store, parent)
+    source, target = store if selection.is_run else parent, FolderStore(run.location / DOWNLOADS, run.coordinator)
+    target.tidy()
+
+    def take(info: CheckpointInfo) -> CheckpointInfo:
+        source.copy_to(info, target)
+        return info
+
+    if (chosen := selection.choose(take)) is None:
+        raise store.not_found()
+    _fetch_best(chosen, source.list_checkpoints(), source, target)
+    # What another disk downloaded for an earlier job must not pass for a part of what rank 0 has now.
+    fresh, own = {info.name for info in target.list_checkpoints()}, FolderStore(target.location)
+    with run.writing():
+        for info in own.list_checkpoints() if run.disk.index and run.is_leader else ():
+            if info.name in fresh:
+                own.delete(info)
+    path = target.location / chosen.name
+    return run.coordinator.broadcast(path, 0) if run.shares_disk else path

@@ -1,1 +1,0 @@
-"""A copy of a run's checkpoints in an object store."""

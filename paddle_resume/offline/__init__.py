@@ -1,1 +1,0 @@
-"""Looking at checkpoints outside a training run. No Paddle, and nothing here writes."""

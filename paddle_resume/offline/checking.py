@@ -1,3 +1,0 @@
-from paddle_resume.formats import verify  # TEMP
-
-check = verify  # TEMP

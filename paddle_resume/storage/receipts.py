@@ -1,0 +1,83 @@
+"""This module fills a staging folder. Each rank writes its tensor files and a receipt, and one rank sums them up."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from paddle_resume.core import names
+from paddle_resume.core.manifest import File, Manifest, Stored
+from paddle_resume.core.pieces import Section
+from paddle_resume.formats.tensor_file import Payload, describe, write_tensors
+from paddle_resume.storage.commit import fsync, write_durably
+
+
+class Receipt(Struct):
+    """A rank writes this once its files are on disk."""
+
+    files: dict[str, File]
+    pieces: list[Stored]
+
+
+def _receipt_name(rank: int) -> str:
+    return f"receipt-{rank}.json"
+
+
+def deliver(staging: Path, payloads: Sequence[Payload], rank: int, world_size: int) -> None:
+    """Write one rank's share, and then its receipt."""
+    receipt = Receipt({}, [])
+    for section in get_args(Section):
+        if chosen := [payload for payload in payloads if payload.piece.section == section]:
+            name = names.tensor_file_name(section, rank, world_size)
+            receipt.files[name], stored = write_tensors(staging / name, chosen)
+            receipt.pieces += stored
+    draft = staging / f"{_receipt_name(rank)}.draft"
+    draft.write_bytes(msgspec.json.encode(receipt))
+    draft.rename(staging / _receipt_name(rank))
+
+
+def collect(staging: Path, writers: Sequence[int], check: Callable[[list[int]], None]) -> list[Receipt]:
+    """Wait for every receipt. `check` is told which ranks are late, and raises to end the wait."""
+    pause = 0.001
+    while True:
+        # NFS remembers that a name was absent, but lists a changed folder anew.
+        present = set(os.listdir(staging))
+        if not (late := [rank for rank in writers if _receipt_name(rank) not in present]):
+            break
+        check(late)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    paths = [staging / _receipt_name(rank) for rank in writers]
+    receipts = [msgspec.json.decode(path.read_bytes(), type=Receipt) for path in paths]
+    for path in paths:
+        path.unlink()
+    return receipts
+
+
+def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: str | None) -> Manifest:
+    """Complete the manifest, and get the side files onto the disk."""
+    files = {name: file for receipt in receipts for name, file in receipt.files.items()}
+    pieces = tuple(stored for receipt in receipts for stored in receipt.pieces)
+    common = (stored for stored in pieces if stored.piece.rank is None and not stored.piece.key.is_tied_copy)
+    weights = [stored for stored in common if stored.piece.section == "model"]
+    # Without an index, from_pretrained fails. With one, it would quietly load a part of the model.
+    if index_name and all(stored.piece.is_whole and str(stored.piece.key) == stored.piece.name for stored in weights):
+        index = {
+            "metadata": {"total_size": sum(stored.piece.nbytes for stored in weights)},
+            "weight_map": {stored.piece.name: stored.file for stored in weights},
+        }
+        write_durably(staging / index_name, json.dumps(index, indent=2).encode())
+    side_files = {}
+    for path in sorted(staging.rglob("*")):
+        name = path.relative_to(staging).as_posix()
+        if name not in files:
+            fsync(path)
+            if path.is_file():
+                side_files[name] = describe(path)
+    return replace(draft, files=files, side_files=side_files, pieces=pieces)

@@ -1,1 +1,0 @@
-from paddle_resume.trainer.interruptions import Watch as Watch  # TEMP
