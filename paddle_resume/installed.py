@@ -1,4 +1,4 @@
-"""What is installed, and what to tell a user who lacks something."""
+"""This module finds out what is installed, and tells a user how to get what is missing."""
 
 import os
 from importlib.util import find_spec
@@ -23,7 +23,7 @@ def require_paddle() -> None:
 
 
 def default_host() -> str:
-    """The package that `paddle_resume.Trainer` builds on. The order of a script's imports has no say in it."""
+    """Return the package that `paddle_resume.Trainer` builds on. The order of a script's imports does not matter."""
     asked = os.environ.get(CHOICE, "").strip().lower()
     if asked and asked not in PACKAGES:
         raise InstallError(f"{CHOICE} is {asked!r}, and the hosts are {listed(PACKAGES)}. Name one, or unset it.")

@@ -1,4 +1,4 @@
-"""The one rule for keeping credentials out of logs and files."""
+"""This module holds the one rule for keeping credentials out of logs and files."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""A checkpoint that is about to be loaded, and what the caller hears of it."""
+"""This module defines what a load reads first from a checkpoint in any format, and what it returns."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ class Restored:
 
 
 class Opened(NamedTuple):
+    """A checkpoint whose list of pieces and whose values have been read, and whose tensors have not."""
+
     checkpoint: Checkpoint
     restored: Restored
     values: dict[str, Any]  # as `TrainingState.values` names them, for this rank

@@ -143,18 +143,23 @@ def victim(tmp_path_factory):
     tensors = {"weight": np.ones((2, 4), "float32"), "weight/master": np.ones((2, 4), "float32")}
     files = {"trainer_state.json": state, "config.json": {}}
     path = save(tmp_path_factory.mktemp("victim"), 1, tensors, cut=fused, metadata=metadata, files=files)
-    sound = save(tmp_path_factory.mktemp("sound"), 1, tensors)
-    return path, sound, (path / "manifest.json").read_text(), json.dumps(state)
+    intact = save(tmp_path_factory.mktemp("intact"), 1, tensors)
+    return path, intact, (path / "manifest.json").read_text(), json.dumps(state)
 
 
 @settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)))
 @given(st.data(), manifests.junk)
 def test_no_manifest_surprises_a_command(victim, data, junk):
-    path, sound, manifest, state = victim
+    path, intact, manifest, state = victim
     (path / "manifest.json").write_bytes(manifests.mutated(data, manifest, junk))
     (path / "trainer_state.json").write_bytes(manifests.mutated(data, state, junk))
-    export = ("export", path, sound.parent / "export", "--overwrite")
-    calls = [("list", path.parent), ("inspect", path, "--tensors"), ("verify", path, "--finite"), ("diff", path, sound)]
+    export = ("export", path, intact.parent / "export", "--overwrite")
+    calls = [
+        ("list", path.parent),
+        ("inspect", path, "--tensors"),
+        ("verify", path, "--finite"),
+        ("diff", path, intact),
+    ]
     for words in [*calls, ("prune", path.parent), (*export, "--dtype", "fp16"), (*export, "--format", "unified")]:
         printed = run(*words, "--json")
         assert printed.status in (0, 1, 2)

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from paddle_resume import IncompatibleCheckpointError, get_last_checkpoint, open_checkpoint
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine import reading
-from paddle_resume.storage import commit, peers
+from paddle_resume.storage import commit, node_contents
 from tests.kit import command, layouts, llms, models, s3
 from tests.kit.files import flip_bit
 from tests.kit.forks import attempt, on_ranks
@@ -298,7 +298,7 @@ def test_a_checkpoint_in_a_store_resumes_on_disks_that_are_not_shared(found, fol
 
 def train_on(layout, folder, seats, resumes):
     # Small turns and packets, so that a tiny model needs many.
-    reading._BATCH_BYTES, peers._ROUND_BYTES, peers.BLOCK_SIZE = (9000, 9000), 5000, 1000
+    reading._BATCH_BYTES, node_contents._ROUND_BYTES, node_contents.BLOCK_SIZE = (9000, 9000), 5000, 1000
     with disk_of(folder, seats) as own:
         more = {"save_on_each_node": True, "model": partial(llms.llama, **llms.FUSED, tie_word_embeddings=True)}
         return layouts.train(own, layout, own if resumes else None, **more)

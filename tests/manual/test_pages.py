@@ -27,7 +27,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_readme_lists_every_page():
     readme = (PROJECT / "README.md").read_text()
-    assert [page.name for page in PAGES if page.parent.name == "docs" and f"(docs/{page.name})" not in readme] == []
+    assert [
+        page.name for page in PAGES if page.parent == PROJECT / "docs" and f"(docs/{page.name})" not in readme
+    ] == []
 
 
 def test_each_quoted_message_is_one_that_the_code_gives():
