@@ -27,7 +27,7 @@ from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.log import logger
 from paddle_resume.storage import commit
 from paddle_resume.storage.base import Staging, Store
-from paddle_resume.storage.bucket import Bucket, Missing, Object
+from paddle_resume.storage.bucket import Archived, Bucket, Missing, Object
 from paddle_resume.storage.folder import FolderStore
 from paddle_resume.storage.inventory import newest_first
 from paddle_resume.storage.upload import NOT_COPIED, UNFINISHED, WHOLE, Share, Upload
@@ -46,9 +46,17 @@ class Listing(NamedTuple):
     folders: dict[str, dict[str, Object]]  # all that have a checkpoint's name, whoever wrote them
     marked: list[str]  # the folders that are marked as unfinished
 
+    def is_checkpoint(self, folder: str) -> bool:
+        """Return True if the folder has a manifest, or has lost it to something other than our own deletion."""
+        objects = self.folders.get(folder, {})
+        return names.MANIFEST in objects or (any(map(names.is_our_file, objects)) and folder not in self.marked)
+
 
 class ObjectStore(Store):
-    """A run's folder in a bucket. Only rank 0 makes requests, and repeats a failed one for `patience` seconds."""
+    """A run's folder in a bucket. Only rank 0 makes requests, and repeats a failed one for `patience` seconds.
+
+    An archived checkpoint is left out of every listing, with a warning, so nothing resumes, counts or deletes it.
+    """
 
     location: Url
     keeps_later_steps = True
@@ -59,6 +67,8 @@ class ObjectStore(Store):
         self._patience = patience
         self._listing = Listing({}, [])  # the last one
         self._manifests: dict[tuple[str, Object], Manifest] = {}  # a run lists the same ones after every save
+        self._archived: dict[str, dict[str, Object]] = {}  # the folders that the store would not serve, as they were
+        self._told_of: set[str] = set()  # the archived folders that a warning has named
         self._upload: Upload | None = None
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self._opened: dict[str, tuple[object, bool]] = {}  # by name: the path that was downloaded, and whether in full
@@ -72,6 +82,12 @@ class ObjectStore(Store):
     def list_checkpoints(self, *, report: bool = False) -> list[CheckpointInfo]:
         def look() -> list[CheckpointInfo]:
             found = self.describe_all(listing := self.list_objects())
+            archived = self._list_archived()
+            if report and archived and not found:
+                raise Archived(self._explain_archived(archived))
+            if new := [folder for folder in archived if folder not in self._told_of]:
+                self._told_of.update(new)
+                logger.warning(f"{self._explain_archived(new)} Until then, it is passed over and kept.")
             if report and not found and (others := sorted(listing.folders.keys() - set(listing.marked))):
                 logger.warning(
                     f"In {self.location}, {listed(others)} did not come from paddle_resume, and is not resumed."
@@ -81,10 +97,26 @@ class ObjectStore(Store):
         return self.coordinator.run_long_on_first(look)
 
     def get(self, name: str) -> CheckpointInfo | None:
-        found = self.list_checkpoints() if _FOLDER.fullmatch(name) else []
-        return next((info for info in found if name in (info.name, info.path.name)), None)
+        def look() -> CheckpointInfo | None:
+            found = self.describe_all(self.list_objects())
+            info = next((info for info in found if name in (info.name, info.path.name)), None)
+            if not info and (archived := [each for each in self._list_archived() if name in (each, _name_of(each))]):
+                raise Archived(self._explain_archived(archived))
+            return info
+
+        return self.coordinator.run_long_on_first(look) if _FOLDER.fullmatch(name) else None
+
+    def _list_archived(self) -> list[str]:
+        """Return the archived folders of the last listing, with the highest step first."""
+        found = [folder for folder, objects in self._listing.folders.items() if self._archived.get(folder) == objects]
+        return sorted(found, key=lambda folder: names.step_of(_name_of(folder)) or 0, reverse=True)
+
+    def _explain_archived(self, folders: list[str]) -> str:
+        return f"The store has archived {listed(folders)} in {self.location}. To use one, restore all of its objects."
 
     def not_found(self) -> CheckpointNotFoundError:
+        if archived := self._list_archived():
+            return CheckpointNotFoundError(self._explain_archived(archived))
         parent = ObjectStore(self.location.parent, self.coordinator, patience=self._patience)
         beside = parent.list_checkpoints() if _FOLDER.fullmatch(self.location.name) else []
         advice = f"{parent.location} holds {listed(info.name for info in beside)}." if beside else "Check the URL."
@@ -104,17 +136,29 @@ class ObjectStore(Store):
 
     def describe_all(self, listing: Listing, only: str | None = None) -> list[CheckpointInfo]:
         """Return the checkpoints in a listing, newest first. With `only`, read just the manifests of that name."""
-        found = [
-            self._describe(folder, objects)
-            for folder, objects in listing.folders.items()
-            if only in (None, folder.partition(".")[0])
-            if names.MANIFEST in objects or (any(map(names.is_our_file, objects)) and folder not in listing.marked)
-        ]
-        self.highest_sequence = max([self.highest_sequence, *(info.sequence or 0 for info in found)])
+        found = []
+        for folder, objects in listing.folders.items():
+            is_wanted = only in (None, _name_of(folder)) and self._archived.get(folder) != objects
+            if is_wanted and listing.is_checkpoint(folder):
+                try:
+                    info = self._describe(folder, objects)
+                    self.highest_sequence = max(self.highest_sequence, info.sequence or 0)
+                    self._probe_archive(folder, objects)
+                    found.append(info)
+                except Archived:
+                    self._archived[folder] = objects
+                except Missing:
+                    continue  # A job has deleted it since the listing.
         return newest_first(sorted(found, key=lambda info: info.step or 0, reverse=True))
 
+    def _probe_archive(self, folder: str, objects: dict[str, Object]) -> None:
+        """Raise `Archived` if an object needs a restore. A lifecycle rule may take only the large files."""
+        for name, found in objects.items():
+            if found.in_archive and found.size:
+                self.bucket.read(f"{folder}/{name}", 0, 1)
+
     def _describe(self, folder: str, objects: dict[str, Object]) -> CheckpointInfo:
-        path, name = self.location / folder, folder.partition(".")[0]
+        path, name = self.location / folder, _name_of(folder)
         content = self._read_manifest(folder, objects.get(names.MANIFEST))
         if isinstance(content, CheckpointError):
             return CheckpointInfo(path, name, NATIVE, has_manifest=True, step=names.step_of(name), fault=content)
@@ -133,10 +177,7 @@ class ObjectStore(Store):
         if found is None or found.size > manifest.MAX_MANIFEST_BYTES:
             return DamagedCheckpointError(f"{url} is {'too large' if found else 'missing'}.")
         if (folder, found) not in self._manifests:
-            try:
-                data = self.bucket.read(f"{folder}/{names.MANIFEST}")
-            except Missing:
-                return DamagedCheckpointError(f"{url} is missing.")
+            data = self.bucket.read(f"{folder}/{names.MANIFEST}")
             try:
                 self._manifests[folder, found] = manifest.decode(data, url, pieces=False)
             except CheckpointError as fault:
@@ -151,6 +192,7 @@ class ObjectStore(Store):
     def open(self, info: CheckpointInfo, *, tensors: bool = True) -> Path:
         folder = self._temporary_folder() / info.name
         if self._opened.get(info.name) not in ((info.path, True), (info.path, tensors)):
+            self._opened.pop(info.name, None)
             shutil.rmtree(folder, ignore_errors=True)
             self._download(info, folder, tensors=tensors)
             self._opened[info.name] = info.path, tensors
@@ -172,6 +214,7 @@ class ObjectStore(Store):
         """Fetch the objects as they are, unchecked. A file that is not wanted becomes a hole of its size."""
         folder.mkdir(exist_ok=True)
         objects = self._objects_of(info)
+        self._check_listed(info, self._listing)
         for name, found in objects.items():
             # In a bucket, a name can be both a file and a folder.
             above = {parent.as_posix() for parent in PurePosixPath(name).parents}
@@ -183,10 +226,19 @@ class ObjectStore(Store):
                     self.bucket.get(f"{info.path.name}/{name}", file)
                 except Missing:
                     file.unlink()
+                    self._check_listed(info, self.list_objects())
             else:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with file.open("wb") as hole:
                     hole.truncate(found.size)
+
+    def _check_listed(self, info: CheckpointInfo, listing: Listing) -> None:
+        """Raise if the checkpoint is gone. A job's rotation takes no lock against readers, and is no damage."""
+        now = {(each.path, each.identity) for each in self.describe_all(listing, info.name)}
+        if info.path.name in self._list_archived():
+            raise Archived(self._explain_archived([info.path.name]))
+        if (info.path, info.identity) not in now:
+            raise CheckpointNotFoundError(f"{info.path} was deleted or replaced while it was being read.")
 
     def copy_to(self, info: CheckpointInfo, target: FolderStore) -> None:
         """Download a checkpoint to rank 0's folder, check every byte, and commit it there. Call on all ranks."""
@@ -271,3 +323,7 @@ class ObjectStore(Store):
             self.bucket.delete(f"{folder}/{name}")
         self.bucket.delete(UNFINISHED + folder)
         self._manifests = {key: content for key, content in self._manifests.items() if key[0] != folder}
+
+
+def _name_of(folder: str) -> str:
+    return folder.partition(".")[0]

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from paddle_resume.core import manifest, names
 from paddle_resume.core.manifest import Manifest
 from paddle_resume.core.user_input import Url, stays_inside
-from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.errors import DamagedCheckpointError, MirrorError, listed
 from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.storage.base import Staging
-from paddle_resume.storage.bucket import Missing
+from paddle_resume.storage.bucket import Archived, Missing
 
 if TYPE_CHECKING:
     from paddle_resume.storage.object_store import Listing, ObjectStore
@@ -78,6 +78,7 @@ class Upload:
         self._pause = pause
         self._folder: str | None = None
         self._sent: set[str] = set()
+        self._checked: set[str] = set()
         self._receipts: dict[str, Manifest] = {}
 
     def run(self) -> Url:
@@ -99,8 +100,12 @@ class Upload:
         # A run that started fresh, or while the store was away, may have given out numbers that are taken there.
         sequence = max(content.sequence, self._store.highest_sequence + 1)
         self._bucket.write(f"{folder}/{names.MANIFEST}", manifest.encode(replace(content, sequence=sequence)))
+        if not (uploaded := self._find_uploaded(self._store.list_objects(), only=self.staging.name)):
+            self._checked.clear()
+            self._bucket.delete(f"{folder}/{names.MANIFEST}")
+            raise self._not_as_sent(folder, "the checkpoint")
         self._bucket.delete(UNFINISHED + folder)
-        return self._bucket.address / folder
+        return uploaded
 
     def _follow(self) -> Url:
         pause = _FIRST_PAUSE
@@ -126,6 +131,7 @@ class Upload:
     def _send(self, folder: str, present: Container[str]) -> None:
         source, content = self.staging.folder, self._content
         self._sent = {name for name in self._sent if name in present}
+        self._checked &= self._sent
         # With a state file first, not even a copy of the half-filled folder can pass for a stock checkpoint.
         for name in sorted(self._files - self._sent, key=lambda name: (not names.is_our_file(name), name)):
             self._pause(0)
@@ -137,6 +143,24 @@ class Upload:
         # Without hard links, the source is the checkpoint's own folder, which a save may have replaced until now.
         if source.name == self.staging.name:
             check_unchanged(source, str(source), content.identity)
+        self._check_arrived(folder)
+
+    def _check_arrived(self, folder: str) -> None:
+        """Compare the objects with the files. A store may answer that all is well, and keep other bytes."""
+        present = self._store.list_objects().folders.get(folder, {})
+        for name in sorted((self._files - self._checked) & present.keys()):
+            self._pause(0)
+            if self._bucket.matches(self.staging.folder / name, f"{folder}/{name}", present[name]):
+                self._checked.add(name)
+        if wrong := self._files - self._checked:
+            self._sent -= wrong
+            raise self._not_as_sent(folder, listed(sorted(wrong), most=3))
+
+    def _not_as_sent(self, folder: str, what: str) -> MirrorError:
+        return MirrorError(
+            f"{self._bucket.address / folder} does not hold {what} as it was sent. "
+            "Check the store, any proxy before it, and that AWS_REQUEST_CHECKSUM_CALCULATION is not set."
+        )
 
     def _free_name(self, listing: "Listing") -> str:
         """Return an unused name, because an earlier save of this step must stay whole until this one is."""
@@ -152,7 +176,7 @@ class Upload:
 
     def _find_leads_folder(self, listing: "Listing") -> str | None:
         for folder in listing.marked:
-            with contextlib.suppress(Missing):
+            with contextlib.suppress(Missing, Archived):
                 if self._bucket.read(UNFINISHED + folder) == self._share.token.encode():
                     return folder
         return None

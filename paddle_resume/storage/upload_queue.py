@@ -97,7 +97,7 @@ class NodeUploadQueue(UploadQueue):
         if self._senders:
             self._review({rank: statuses[rank] for rank in self._senders})
         elif any(status.busy for status in statuses):
-            self._problem = "An earlier request was still running."
+            self._problem = f"{STILL_RUNNING} It waited for an earlier request."
         if self._waiting and not any(status.busy for status in statuses):
             path, self._waiting = self._waiting, None
             self._problem = STILL_RUNNING if self._start(path) else "No node has it any more."

@@ -15,7 +15,7 @@ from paddle_resume.manager.manager import CheckpointManager
 from paddle_resume.storage.folder import FolderStore
 from paddle_resume.storage.object_store import ObjectStore
 from paddle_resume.storage.upload_queue import UploadQueue, make_queue
-from paddle_resume.storage.uploader import Uploader
+from paddle_resume.storage.uploader import STILL_RUNNING, Uploader
 from paddle_resume.trainer import choice, retention
 from paddle_resume.trainer.hosts.protocols import Arguments
 
@@ -138,7 +138,6 @@ class Mirroring:
         failure = self._queue.finish(timeout := _timeout(self._args))
         with ranks.together():
             if failure:
-                raise MirrorError(
-                    f"{failure} If the store is only slow, raise --checkpoint_mirror_timeout from {timeout:g}. "
-                    "The same command with --resume_from_checkpoint auto uploads it."
-                )
+                slow = f" If the store is only slow, raise --checkpoint_mirror_timeout from {timeout:g}."
+                advice = slow if STILL_RUNNING in str(failure) else ""
+                raise MirrorError(f"{failure}{advice} The same command with --resume_from_checkpoint auto uploads it.")

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from paddlenlp.trainer import PdArgumentParser, TrainerCallback
 
 from paddle_resume import MirrorError, TrainingArguments
 from paddle_resume.distributed.fleet import ranks
+from paddle_resume.storage.uploader import Uploader
 from tests.kit import runs, s3, stores
 from tests.kit.forks import attempt, on_ranks
 from tests.kit.preempting import at, stopped
@@ -59,13 +61,26 @@ def test_two_ranks_resume_bit_for_bit_onto_an_empty_disk(tmp_path, store):
 def test_training_goes_on_past_a_hung_store_and_a_restart_uploads(tmp_path, store):
     released = store.hold(lambda method, key: method == "PUT")[1]
     result = runs.build(tmp_path, checkpoint_mirror=store.url, checkpoint_mirror_timeout=0.01, **SHORT)
-    with pytest.raises(MirrorError, match=f"checkpoint-6 is saved, but did not reach {store.url}"):
+    with pytest.raises(MirrorError, match=f"checkpoint-6 is saved, but did not reach {store.url}.* only slow"):
         result.trainer.train()
     assert [step for step, *_ in result.steps] == [1, 2, 3, 4, 5, 6]
     released.set()
     s3.wait_for_uploads()
     assert runs.run(tmp_path, "auto", checkpoint_mirror=store.url, **SHORT).steps == []
     assert (store.folders(), store.files("checkpoint-6")) == (["checkpoint-6"], s3.files(tmp_path / "checkpoint-6"))
+
+
+def test_a_store_that_refuses_is_not_blamed_on_the_timeout(tmp_path, store, monkeypatch):
+    def refuse(method, key, environ):
+        if method == "PUT":
+            raise s3.Refusal(400, "InvalidArgument", "not like this")
+
+    # The wait ends with the first refusal, however long that takes.
+    monkeypatch.setattr(Uploader, "wait", lambda self, seconds: time.sleep(0.01) or self.status().failures > 0)
+    store.hook = refuse
+    with pytest.raises(MirrorError, match="not like this") as raised:
+        runs.run(tmp_path, checkpoint_mirror=store.url, max_steps=2, save_steps=2)
+    assert "timeout" not in str(raised.value).replace(str(tmp_path), "")
 
 
 def test_a_preempted_run_waits_for_its_upload_and_keeps_its_status_without_the_store(tmp_path, store, log):

@@ -10,7 +10,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from paddle_resume import DamagedCheckpointError, IncompatibleCheckpointError, MirrorError, get_last_checkpoint
+from paddle_resume import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    IncompatibleCheckpointError,
+    MirrorError,
+    get_last_checkpoint,
+)
 from paddle_resume.core.user_input import parse_url
 from paddle_resume.manager.downloads import catch_up
 from paddle_resume.storage import FolderStore, ObjectStore
@@ -93,6 +99,81 @@ def test_a_damaged_copy_is_passed_over_and_all_damaged_stops(store, old, new, lo
     assert os.listdir(new) == []
 
 
+@pytest.mark.parametrize("part", ["", WEIGHTS, "manifest.json"])
+def test_an_archived_checkpoint_is_passed_over_by_name_and_is_not_damaged(store, old, new, log, part):
+    store.archive(f"checkpoint-2/{part}")
+    before = store.names()
+    assert resumed(store.url, new) == 1
+    assert any(line.startswith("WARNING") and "archived checkpoint-2 in" in line for line in log)
+    assert not any("DAMAGED" in line for line in log)
+    assert command.run("verify", store.url).status == 0
+    named = command.run("verify", f"{store.url}/checkpoint-2")
+    assert (named.status, "archived checkpoint-2 in" in named.err) == (2, True)
+    assert store.names() == before
+    store.restore()
+    assert resumed(store.url, new) == 2
+
+
+def test_a_run_that_is_all_archived_does_not_start_fresh(store, old, new):
+    store.archive("checkpoint-")
+    with pytest.raises(MirrorError, match=r"archived checkpoint-2 and checkpoint-1 .* does not start"):
+        resumed(store.url, new)
+    assert resumed(store.url, old) == 2
+    assert "archived checkpoint-2" in command.run("list", store.url).err
+
+
+def rotate_at(store, wanted, *folders):
+    """Deletes the folders as a live job does, just before the object `wanted` is served."""
+
+    def hook(method, key, environ):
+        if key == wanted:
+            for name in store.names():
+                if name.startswith(folders):
+                    store.delete(name)
+
+    store.hook = hook
+
+
+@pytest.mark.parametrize("read", [lambda bucket, info, _: bucket.open(info), ObjectStore.copy_to])
+def test_a_checkpoint_that_is_rotated_during_its_download_is_gone_and_not_damaged(store, old, new, read):
+    bucket = ObjectStore(parse_url(store.url, "url"))
+    rotate_at(store, f"checkpoint-2/{WEIGHTS}", "checkpoint-1", "checkpoint-2")
+    found = bucket.list_checkpoints()
+    assert len(found) == 2
+    for info in found:
+        with pytest.raises(CheckpointNotFoundError, match=f"{info.name} was deleted"):
+            read(bucket, info, FolderStore(new))
+    bucket.close()
+    assert os.listdir(new) == []
+
+
+def test_a_file_that_vanishes_from_a_listed_checkpoint_is_damage(store, old):
+    rotate_at(store, name := f"checkpoint-2/{WEIGHTS}", name)
+    assert command.run("verify", store.url).status == 1
+
+
+def test_a_checkpoint_that_is_rotated_during_a_listing_is_left_out(store, old):
+    rotate_at(store, "checkpoint-1/manifest.json", "checkpoint-1")
+    assert [row["name"] for row in command.ok("list", store.url, "--verify")["checkpoints"]] == ["checkpoint-2"]
+
+
+def test_a_forked_worker_can_use_fsspec_after_the_mirror_has(store, old):
+    script = """
+import os, signal, sys, fsspec
+from paddle_resume import cli
+assert cli.main(["list", sys.argv[1]]) == 0
+if os.fork() == 0:
+    signal.alarm(60)
+    client = fsspec.filesystem("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
+    os._exit(0 if client.cat_file(f"{sys.argv[1]}/sample") == b"data" else 1)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    store.write("sample", b"data")
+    words = [sys.executable, "-c", script, store.url]
+    done = subprocess.run(words, cwd=command.PROJECT, capture_output=True, text=True, timeout=120, check=False)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_newer_format_is_not_passed_over(store, old, new):
     rewrite(store, "checkpoint-2", format_version=2)
     with pytest.raises(IncompatibleCheckpointError, match="Upgrade"):
@@ -170,7 +251,7 @@ def test_commands_say_of_a_url_what_they_say_of_the_folder(tmp_path, store):
     assert {method for method, _ in store.requests} == {"GET"}
     missing = command.run("inspect", f"{store.url}/checkpoint-7")
     assert (missing.status, "holds checkpoint-2 and checkpoint-1" in missing.err) == (2, True)
-    assert {method for method, _ in store.requests} == {"GET", "HEAD"}
+    assert {method for method, _ in store.requests} == {"GET"}
 
 
 def test_prune_deletes_in_the_store_and_trusts_only_a_checkpoint_that_it_has_read(tmp_path, store):
@@ -197,7 +278,7 @@ sys.exit(cli.main(["list", sys.argv[2]]))
 """
     words = [sys.executable, "-c", script, old, store.url]
     done = subprocess.run(words, cwd=command.PROJECT, capture_output=True, text=True, timeout=120, check=False)
-    assert (done.returncode, 'pip install "paddle_resume[s3]"' in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, 'pip install ".[s3]" in a clone' in done.stderr) == (2, True), done.stderr
 
 
 def test_the_best_checkpoint_is_fetched_although_the_newest_is_on_the_disk(tmp_path, store):

@@ -1,6 +1,7 @@
 """Uploads, against a real S3 server."""
 
 import errno
+import io
 import json
 import logging
 import os
@@ -10,14 +11,17 @@ import subprocess
 import sys
 import threading
 import traceback
+from urllib.parse import parse_qs
 
 import pytest
 
 from paddle_resume import MirrorError
 from paddle_resume.core.manifest import Metric
 from paddle_resume.core.user_input import parse_url
+from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.manager import CheckpointManager, Retention
-from paddle_resume.storage import FolderStore, ObjectStore
+from paddle_resume.storage import FolderStore, ObjectStore, bucket
+from paddle_resume.storage.base import Staging
 from paddle_resume.storage.upload import Share
 from paddle_resume.storage.uploader import Uploader
 from tests.kit import command, s3
@@ -234,6 +238,116 @@ def test_a_store_that_goes_away_in_mid_upload_gets_the_newest_when_it_is_back(tm
     assert uploader.give_up() is None
     assert store.requests.count(("PUT", "checkpoint-1/state-00001-of-00001.safetensors")) == 1
     assert (store.folders(), store.files(newest.name)) == ([newest.name], files(newest))
+
+
+@pytest.fixture
+def chunk_keeper(tmp_path_factory):
+    """A store behind TLS that does not know aws-chunked, and so keeps the framing as a part of the object."""
+
+    def forget_headers(method, key, environ):
+        if "aws-chunked" in environ.get("HTTP_CONTENT_ENCODING", ""):
+            served.chunked.append(key)
+            for name in ("CONTENT_SHA256", "TRAILER", "DECODED_CONTENT_LENGTH", "SDK_CHECKSUM_ALGORITHM"):
+                del environ[f"HTTP_X_AMZ_{name}"]
+            del environ["HTTP_CONTENT_ENCODING"]
+
+    with s3.serving(s3.make_certificate(tmp_path_factory.mktemp("tls"))) as served:
+        served.hook, served.chunked = forget_headers, []
+        yield served
+
+
+def commit(store, path):
+    content = Checkpoint(path).manifest
+    return open_bucket(store).commit(Staging(path, path.name), content)
+
+
+def test_over_tls_another_store_than_amazons_gets_plain_bodies(tmp_path, chunk_keeper):
+    commit(chunk_keeper, path := save(tmp_path, 1, 1))
+    assert (chunk_keeper.chunked, chunk_keeper.files("checkpoint-1")) == ([], files(path))
+
+
+@pytest.mark.parametrize("reason", ["asked for", "Amazon"])
+def test_framing_that_the_store_keeps_gets_no_manifest(tmp_path, chunk_keeper, monkeypatch, reason):
+    if reason == "Amazon":
+        monkeypatch.setattr(bucket, "_AMAZON", ("127.0.0.1",))
+    else:
+        monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
+    with pytest.raises(MirrorError, match=f"does not hold .*{WEIGHTS}.* as it was sent"):
+        commit(chunk_keeper, save(tmp_path, 1, 1))
+    assert "checkpoint-1/manifest.json" not in chunk_keeper.names()
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "added", "manifest.json"])
+def test_a_copy_that_the_store_damages_is_not_called_mirrored_and_rotates_nothing(tmp_path, store, uploader, log, name):
+    def damage(method, key, environ):
+        if (method, key) == ("PUT", f"checkpoint-2/{name}"):
+            data = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+            environ["wsgi.input"] = io.BytesIO(data[:-1] + bytes([data[-1] ^ 1]))
+
+    store.copy_in(save(tmp_path, 1, 1))
+    ((path := save(tmp_path, 2, 2)) / "added").write_text("by a script")
+    store.hook, uploader.retention, failed = damage, Retention(1), warned(log, "as it was sent")
+    uploader.offer(path)
+    while not failed.wait(0.02):
+        assert not uploader.wait(0)
+    assert "as it was sent" in str(uploader.give_up())
+    s3.wait_for_uploads()
+    assert [each for each in store.names() if each.endswith("manifest.json")] == ["checkpoint-1/manifest.json"]
+    assert not any("Mirrored" in line for line in log)
+    store.hook = lambda *request: None
+    mirror(uploader, path, Retention(1))
+    assert (store.folders(), store.files("checkpoint-2")) == (["checkpoint-2"], files(path))
+
+
+@pytest.mark.parametrize("is_md5", [True, False])
+def test_an_upload_is_read_back_only_if_its_tag_is_no_md5(tmp_path, store, is_md5):
+    name = f"checkpoint-1/{WEIGHTS}"
+    store.hook = lambda *request: is_md5 or (name in store.names() and store.set_tag(name, "encrypted"))
+    commit(store, path := save(tmp_path, 1, 1))
+    assert store.files("checkpoint-1") == files(path)
+    assert (store.requests.count(("PUT", name)), ("GET", name) in store.requests) == (1, not is_md5)
+
+
+def test_one_failure_in_a_multipart_upload_repeats_only_that_request(tmp_path, store, monkeypatch):
+    monkeypatch.setattr(bucket, "_PART_BYTES", 5 << 20)
+    ((path := save(tmp_path, 1, 1)) / "large").write_bytes(random.Random(0).randbytes(11 << 20))
+    sent = []
+
+    def fail_once(method, key, environ):
+        if "uploadId" in (query := parse_qs(environ["QUERY_STRING"])):
+            sent.append(part := query.get("partNumber", ["end"])[0])
+            if part in ("2", "end") and sent.count(part) == 1:
+                raise s3.Refusal(500, "InternalError", "Please try again")
+
+    store.hook, numbers = fail_once, random.getstate()
+    commit(store, path)
+    assert sorted(sent) == ["1", "2", "2", "3", "end", "end"]
+    assert ("GET", "checkpoint-1/large") not in store.requests
+    assert store.files("checkpoint-1") == files(path)
+    assert random.getstate() == numbers
+
+
+def test_keys_for_one_folder_can_start_in_it(tmp_path, store, uploader):
+    def only_the_run(method, key, environ):
+        path = environ["PATH_INFO"][1:].partition("/")[2] or parse_qs(environ["QUERY_STRING"]).get("prefix", [""])[0]
+        if not path.startswith("run/"):
+            raise s3.Refusal(403, "AccessDenied", "Access Denied")
+
+    store.hook = only_the_run
+    assert uploader.store.list_checkpoints() == []
+    mirror(uploader, save(tmp_path, 1, 1))
+    assert command.run("verify", store.url).status == 0
+
+
+@pytest.mark.parametrize("part", ["", WEIGHTS])
+def test_an_archived_checkpoint_stops_no_upload_and_is_never_deleted(tmp_path, store, uploader, log, part):
+    mirror(uploader, save(tmp_path, 1, 1))
+    archived = store.files("checkpoint-1")
+    store.archive(f"checkpoint-1/{part}")
+    for step, sequence in ((1, 2), (2, 3)):
+        mirror(uploader, save(tmp_path, step, sequence), Retention(1))
+    assert (store.folders(), store.files("checkpoint-1")) == (["checkpoint-1", "checkpoint-2"], archived)
+    assert sum("archived checkpoint-1 in" in line for line in log) == 1
 
 
 def test_errors_and_logs_quote_no_credentials(store, monkeypatch, caplog):

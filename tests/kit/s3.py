@@ -1,7 +1,9 @@
 """moto's S3 server on loopback, with a hook before each request."""
 
 import contextlib
+import datetime
 import functools
+import ipaddress
 import logging
 import os
 import socket
@@ -13,9 +15,9 @@ import pytest
 KEY, SECRET = "DUMMYKEYOFTHETESTS", "dummy/secret+of/the/tests"
 
 
-def settings(port):
-    return {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+def settings(port, certificate=None):
+    return ({"AWS_CA_BUNDLE": str(certificate)} if certificate else {}) | {
+        "AWS_ENDPOINT_URL": f"{'https' if certificate else 'http'}://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -26,7 +28,7 @@ def settings(port):
 
 
 @contextlib.contextmanager
-def pointed_at(port):
+def pointed_at(port, certificate=None):
     """Nothing of the developer's own may lead to another host: no endpoint, profile or proxy."""
     import fsspec
 
@@ -34,11 +36,9 @@ def pointed_at(port):
         for name in list(os.environ):
             if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
-        for name, value in settings(port).items():
+        for name, value in settings(port, certificate).items():
             patch.setenv(name, value)
-        patch.setitem(
-            fsspec.config.conf, "s3", {"endpoint_url": settings(port)["AWS_ENDPOINT_URL"], "session": _models()}
-        )
+        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "session": _models()})
         yield
 
 
@@ -58,12 +58,30 @@ def _moto():
     return create_backend_app("s3")
 
 
+def make_certificate(folder):
+    """Returns a file with a key and a self-signed certificate for 127.0.0.1."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "the tests")])
+    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    signed = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (file := folder / "certificate.pem").write_bytes(private + signed.public_bytes(pem))
+    return file
+
+
 class Refusal(Exception):
     """A hook raises it to answer with an S3 error."""
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, certificate=None):
+        self._tls = certificate and (str(certificate), None)
         self.hook = lambda method, key, environ: None
         self.requests = []  # (method, key)
         self.is_away = False
@@ -75,7 +93,7 @@ class Server:
         from werkzeug.serving import make_server
 
         self.is_away = False
-        self._server = make_server("127.0.0.1", self.port, self._answer, threaded=True)
+        self._server = make_server("127.0.0.1", self.port, self._answer, threaded=True, ssl_context=self._tls)
         self.port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -105,11 +123,11 @@ class Server:
 class Store(Server):
     """A new bucket, as the server itself sees it. Names are relative to the folder `run` in it."""
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         from moto.core import DEFAULT_ACCOUNT_ID
         from moto.s3.models import s3_backends
 
-        super().__init__()
+        super().__init__(certificate)
         self._bucket = f"bucket-{uuid.uuid4().hex}"
         self.url = f"s3://{self._bucket}/run"
         self._backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
@@ -142,6 +160,19 @@ class Store(Server):
         data = self.read(name)
         self.write(name, data[:-1] + bytes([data[-1] ^ 1]))
 
+    def archive(self, prefix):
+        """Does what a lifecycle rule does. moto then refuses to serve the objects."""
+        for name in self.names():
+            if name.startswith(prefix):
+                self._keys[f"run/{name}"].set_storage_class("GLACIER")
+
+    def restore(self):
+        for name in self.names():
+            self._keys[f"run/{name}"].restore(1)
+
+    def set_tag(self, name, tag):
+        self._keys[f"run/{name}"]._etag = tag
+
     def hold(self, wanted):
         """Keeps the requests that are `wanted` waiting. Returns the events "one has come" and "let them go"."""
         arrived, released = threading.Event(), threading.Event()
@@ -166,9 +197,9 @@ def wait_for_uploads():
 
 
 @contextlib.contextmanager
-def serving():
-    store = Store()
-    with pointed_at(store.port):
+def serving(certificate=None):
+    store = Store(certificate)
+    with pointed_at(store.port, certificate):
         try:
             yield store
         finally:
