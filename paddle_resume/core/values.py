@@ -14,6 +14,7 @@ import numpy as np
 from paddle_resume.errors import DamagedCheckpointError, SaveError
 
 MAX_DEPTH = 32
+MAX_BYTES = 2**32 - 1  # MessagePack's longest string of bytes
 
 _PLAIN = (type(None), bool, float, str, bytes)
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -35,7 +36,16 @@ def _are_plain(items: list[Any]) -> bool:
     return kinds.issubset(_PLAIN) or (kinds == {int} and -(2**63) <= min(items) <= max(items) < 2**64)
 
 
-def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None] = lambda value: None) -> bytes:
+def check_size(size: int, what: str) -> None:
+    """Refuse an array of `size` bytes that is too large to encode. Call it before the array is copied."""
+    if size > MAX_BYTES:
+        raise SaveError(
+            f"Cannot save {what}: it holds an array of {size:,} bytes, and one array must be smaller than 4 GiB. "
+            "Split the array, or make it a buffer of the model."
+        )
+
+
+def encode(value: object, what: str, as_raw: Callable[[object, str], RawTensor | None] = lambda *_: None) -> bytes:
     """Return `value` as bytes. `what` names it in errors, and `as_raw` recognises a framework's tensors."""
 
     def pack(value: Any, depth: int) -> object:
@@ -46,6 +56,7 @@ def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None
         if type(value) is int:
             return value if -(2**63) <= value < 2**64 else ["int", hex(value)]
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _ARRAY_KINDS:
+            check_size(value.nbytes, what)
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
             return [tag, value.dtype.str, value.shape, value.tobytes()]
         if isinstance(value, deque):
@@ -59,7 +70,7 @@ def encode(value: object, what: str, as_raw: Callable[[object], RawTensor | None
             if isinstance(value, kind):
                 pairs = value.items()  # type: ignore[attr-defined]
                 return [tag, [[pack(key, depth + 1), pack(item, depth + 1)] for key, item in pairs]]
-        if raw := as_raw(value):
+        if raw := as_raw(value, what):
             return ["tensor", *raw]
         raise SaveError(
             f"Cannot save {what}: it holds a value of type {type(value).__name__}. "

@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from paddle_resume.core.pieces import Bytes, Piece
-from paddle_resume.core.values import RawTensor, encode
+from paddle_resume.core.values import RawTensor, check_size, encode
 from paddle_resume.errors import SaveError, UnsupportedError
 from paddle_resume.log import logger
 
@@ -158,10 +158,11 @@ def assign(live: LiveTensor, data: Bytes) -> None:
             live.tensor.set_value(array)
 
 
-def as_raw(value: object) -> RawTensor | None:
+def as_raw(value: object, what: str) -> RawTensor | None:
     """Return a Paddle tensor in the form that `values.encode` takes, or None for any other value."""
     if not isinstance(value, paddle.Tensor):
         return None
+    check_size(prod(value.shape) * value.element_size(), what)
     return RawTensor(code_of(value, "A tensor in a saved state"), tuple(value.shape), cpu_bytes(value).tobytes())
 
 
