@@ -27,6 +27,11 @@ def test_only_an_extra_asks_for_paddle_or_a_host():
     assert not [name for name in always if name.startswith("paddle")]
 
 
+def test_a_bare_install_takes_no_ml_dtypes_that_asks_for_numpy_2():
+    (wanted,) = (each for each in map(Requirement, metadata.requires("paddle_resume")) if each.name == "ml_dtypes")
+    assert list(wanted.specifier.filter(["0.5.4", "0.6.0", "0.7.0"])) == ["0.5.4"]
+
+
 def test_it_trains_and_resumes_and_the_command_finds_both_ends_equal(tmp_path):
     unbroken = run(tmp_path / "unbroken", max_steps=4, save_steps=2)
     resumed = run(tmp_path / "resumed", tmp_path / "unbroken/checkpoint-2", max_steps=4, save_steps=2)
