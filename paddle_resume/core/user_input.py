@@ -39,7 +39,8 @@ Location = Path | Url
 
 def trim(text: str) -> str:
     """Remove the spaces, line ends and byte order marks that an editor or a shell adds to a value."""
-    return text.replace("\ufeff", "").strip()
+    # In a script with Windows line ends, "$OUT/run" has its CR in the middle.
+    return text.replace("\ufeff", "").replace("\r", "").strip()
 
 
 def parse_word(value: object) -> str:
@@ -51,6 +52,17 @@ def parse_path(path: str | os.PathLike[str]) -> Path:
     """Return the path that was meant. Stray spaces count only if the folder's name really has them."""
     text = os.fspath(path)
     return Path(os.path.expanduser(text if os.path.lexists(os.path.expanduser(text)) else trim(text)))
+
+
+def parse_output_dir(text: str) -> str:
+    """Return the run folder that was meant. Stray characters count only if a folder of that name holds checkpoints.
+
+    That such a folder exists says nothing, because scripts create their output_dir as it was typed.
+    """
+    typed, trimmed = os.path.expanduser(text), os.path.expanduser(trim(text))
+    if typed != trimmed and any(Path(typed).glob("checkpoint-*")):
+        return typed
+    return trimmed
 
 
 def is_url(value: object) -> bool:

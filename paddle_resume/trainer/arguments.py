@@ -34,7 +34,7 @@ class ResumeArguments:
         metadata={"help": "Seconds that a save may take, up to its commit, before every rank raises an error."},
     )
     save_on_signal: bool = field(
-        default=False, metadata={"help": "On SIGTERM or SIGUSR1 to any rank, save and exit with status 75."}
+        default=False, metadata={"help": "On SIGTERM, SIGUSR1 or a first Ctrl-C, save and exit with status 75."}
     )
     save_minutes: float = field(default=0.0, metadata={"help": "Also save once the last save is so many minutes old."})
     time_limit_minutes: float = field(
@@ -82,6 +82,7 @@ class ResumeArguments:
     def __post_init__(self) -> None:
         mirroring.parse_flags(self)
         data_resume(self)
+        hosts.trim_output_dir(self)
         # Before the rest, because the host hands the accumulation to Fleet.
         _set_accumulation(self)
         if rest := getattr(super(), "__post_init__", None):

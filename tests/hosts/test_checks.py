@@ -25,7 +25,13 @@ from tests.kit.runs import build, run
 
 @pytest.mark.parametrize(
     ("package", "version", "found"),
-    [(paddlenlp, "3.1.0", "3.1.0 on 3.3.1"), (paddle, "3.0.0", "3.0.0b4 on 3.0.0"), (paddle, "3.3.1", None)],
+    [
+        (paddlenlp, "3.1.0", "3.1.0 on 3.3.1"),
+        (paddlenlp, "3.0.0b4.post20261227", "3.0.0b4.post20261227 on 3.3.1"),
+        (paddlenlp, "3.0.0b4.post", None),
+        (paddle, "3.0.0", "3.0.0b4 on 3.0.0"),
+        (paddle, "3.3.1", None),
+    ],
 )
 def test_an_untested_version_gets_one_warning(tmp_path, monkeypatch, log, package, version, found):
     monkeypatch.setattr(package, "__version__", version)

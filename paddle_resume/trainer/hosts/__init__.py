@@ -6,6 +6,7 @@ This module finds a host's adapter, and reads and writes the Trainer's private a
 
 import contextlib
 import functools
+import os
 import re
 from importlib import import_module, metadata
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import paddle
 
 from paddle_resume import installed, lineage, log
+from paddle_resume.core.user_input import parse_output_dir
 from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import InstallError, UnsupportedError
 from paddle_resume.formats.stock.files import TRAINER_STATE, TRAINING_ARGS
@@ -33,8 +35,8 @@ REPORTERS = ("TensorBoardCallback", "VisualDLCallback", *FOLDER_READERS)
 
 
 def version_of(package: str) -> str:
-    # The hosts append the day of the import to some of their versions.
-    return str(getattr(import_module(package), "__version__", "0")).partition(".post")[0]
+    # PaddleNLP's release 2.8.1 calls itself "2.8.1.post". Only a develop build has a date after that.
+    return str(getattr(import_module(package), "__version__", "0")).removesuffix(".post")
 
 
 def adapter_for(package: str, version: str | None = None) -> Adapter:
@@ -95,7 +97,7 @@ def flag(args: Arguments, name: str, default: Any = None) -> Any:
 
 
 def check_same_host(trainer: object, model: object, args: object) -> None:
-    """Check the host's version, and refuse another host's arguments, on which __init__ would fail obscurely."""
+    """Check the host's version, refuse another host's arguments, and trim output_dir. Call before its __init__."""
     adapter = of(trainer)
     log.follow(adapter.name)
     warn_untested(adapter)
@@ -104,6 +106,21 @@ def check_same_host(trainer: object, model: object, args: object) -> None:
         raise UnsupportedError(f"The Trainer is {adapter.name}'s, and its arguments are {of(args).name}'s. {advice}")
     if _package(model) not in (None, adapter.package):
         log.logger.warning(f"The Trainer is {adapter.name}'s, and the model is {of(model).name}'s. {advice}")
+    trim_output_dir(args)
+
+
+def trim_output_dir(args: Any) -> None:
+    """Remove stray characters from output_dir, and from the flags whose defaults the host has made of it."""
+    typed = getattr(args, "output_dir", None)
+    if not isinstance(typed, str) or (meant := parse_output_dir(typed)) == os.path.expanduser(typed):
+        return
+    log.logger.warning(f"--output_dir {typed!r} has stray characters, and is taken as {meant!r}.")
+    for name in ("output_dir", "output_signal_dir", "logging_dir", "run_name"):
+        value = getattr(args, name, None)
+        if value == typed:
+            setattr(args, name, meant)
+        elif isinstance(value, str) and value.startswith(inside := os.path.join(typed, "")):
+            setattr(args, name, os.path.join(meant, value.removeprefix(inside)))
 
 
 def batching(args: Arguments) -> Batching:
