@@ -32,6 +32,7 @@ from paddle_resume.trainer.progress import PendingEvaluation
 from paddle_resume.trainer.tracker import Tracker
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_CTRL_C_NOTICE = b"\nSaving at the end of this step. Press Ctrl-C again to stop at once.\n"
 _IMPORTED = time.monotonic()
 # The time limit keeps this margin for what cannot be measured: the start of the process, a first save, and the exit.
 _MARGIN_SECONDS, _MARGIN_SHARE = 60.0, 0.1
@@ -64,7 +65,7 @@ _FILES = {Cause.SAVE_FILE: names.SAVE_REQUEST, Cause.STOP_FILE: names.STOP_REQUE
 
 
 class Signals:
-    """This notes SIGTERM and SIGUSR1 while train() runs, so that the process does not die of them."""
+    """This notes SIGTERM, SIGUSR1 and the first Ctrl-C while train() runs, so that the process does not die of them."""
 
     def __init__(self) -> None:
         self.pending: signal.Signals | None = None
@@ -79,11 +80,11 @@ class Signals:
         try:
             with ranks.together():
                 self._take_over()
-            with tricks.workers_shielded(_SIGNALS):
+            with tricks.workers_shielded(tuple(self._previous)):
                 yield
         except Preempted:
             # The launcher signals the ranks that are slow to exit, which would turn their status into that of a kill.
-            stays = [number for number, handler in self._previous.items() if handler == signal.SIG_DFL]
+            stays = [number for number in _SIGNALS if self._previous[number] == signal.SIG_DFL]
             for number in _SIGNALS:
                 atexit.register(signal.signal, number, signal.SIG_IGN)
             raise
@@ -96,7 +97,9 @@ class Signals:
     def _take_over(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise CheckpointError("--save_on_signal needs train() on the main thread, where Python handles signals.")
-        for number in _SIGNALS:
+        # A shell makes its background jobs ignore Ctrl-C, which is then meant for another program.
+        hears_ctrl_c = signal.getsignal(signal.SIGINT) != signal.SIG_IGN
+        for number in (*_SIGNALS, signal.SIGINT) if hears_ctrl_c else _SIGNALS:
             self._previous[number] = signal.signal(number, self._note) or signal.SIG_DFL
             # Native code that is reading a socket or a file may not expect EINTR.
             signal.siginterrupt(number, False)
@@ -109,6 +112,11 @@ class Signals:
     def _note(self, number: int, frame: object) -> None:
         if os.getpid() == self._process:
             self.pending = signal.Signals(number)
+            if number == signal.SIGINT:
+                signal.signal(number, self._previous[number])
+                # The signal may have interrupted a write to sys.stderr, which is not reentrant.
+                with contextlib.suppress(OSError):
+                    os.write(2, _CTRL_C_NOTICE)
         else:
             # A process that the script forked has inherited this handler, and must stay one that can be ended.
             self._put_back()

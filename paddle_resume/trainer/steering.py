@@ -78,9 +78,9 @@ class Steering:
     def run(self, host_loop: Callable[..., Any], after_train_begin: Callable[[], None]) -> Any:
         """Run the host's loop, and call `after_train_begin` just before its first epoch."""
 
-        def count_epochs(loss: paddle.Tensor) -> int:
+        def count_epochs(read_loss: Callable[[], paddle.Tensor]) -> int:
             self.has_begun = True
-            self._tracker.start(loss)
+            self._tracker.start(read_loss)
             self._caveats.start()
             after_train_begin()
             self._go_on()
@@ -100,6 +100,7 @@ class Steering:
                 return host_loop(*vars(loop).values())
             finally:
                 self.is_running = False
+                self._tracker.stop()
 
     def _go_on(self) -> None:
         self.is_running = True
@@ -177,9 +178,10 @@ class Steering:
                 # At another batch size, left-over batches may make up a step. The epoch then ends as any other.
                 self._after_redo = None
                 self._tracker.update_state()
+                self._tracker.awaits_follow_up = True
             case "on_epoch_end":
                 self._loader.end_epoch()
-                self._tracker.epoch_ended = self._epoch_ended = True
+                self._tracker.epoch_ended = self._tracker.awaits_follow_up = self._epoch_ended = True
                 if self._after_redo:
                     return control
                 if self._tracker.is_inside_step and not flags.is_never(args.save_strategy):
@@ -195,10 +197,7 @@ class Steering:
         self, original: Callable[..., None], loss: paddle.Tensor, model: Any, epoch: int, *args: Any, **kwargs: Any
     ) -> None:
         """Wrap the host's logging, evaluation and saving, which follow each step and each epoch."""
-        if self._is_leaving and loss is not self._tracker.loss:
-            # Each step gives the host a new tensor for its running loss, so the restore filled an older one.
-            paddle.assign(self._tracker.loss, loss)
-        self._tracker.loss = loss
+        self._tracker.awaits_follow_up = False
         if not self._is_leaving:
             self._follow_up(model, lambda: original(loss, model, self._next_epoch - 1, *args, **kwargs))
         elif self._epoch_ended:
@@ -271,11 +270,11 @@ class Steering:
         # The generators come last, since everything above may draw random numbers.
         rng.restore(resumed.generators)
 
-        # Take up a step or an evaluation that the save broke off.
+        # Take up the step, log or evaluation that was unfinished at the save.
         if saved.mark and not finished and (inside_epoch or not saved.epoch_over):
             self._redo_step(resumed, saved.mark)
-        elif self._request_pending_evaluation(saved):
-            inside_epoch = self._evaluate_again(saved, finished) and inside_epoch
+        elif self._tracker.request_follow_up(saved):
+            inside_epoch = self._follow_up_again(saved, finished) and inside_epoch
 
         # Go on inside the epoch, or end it and go on with the next.
         if inside_epoch:
@@ -326,15 +325,8 @@ class Steering:
         trainer, loop = self._trainer, self._loop
         trainer._maybe_log_save_evaluate(self._tracker.loss, loop.model, 0, loop.ignore_keys_for_eval, inputs=None)
 
-    def _request_pending_evaluation(self, saved: Progress) -> bool:
-        """Ask the host for the evaluation that the save broke off. Return False if there is none."""
-        if saved.owed:
-            control = self._trainer.control
-            control.should_log, control.should_evaluate, control.should_save = False, True, saved.owed.save
-        return bool(saved.owed)
-
-    def _evaluate_again(self, saved: Progress, finished: bool) -> bool:
-        """Run the evaluation that was broken off. Return True if the epoch may go on after it."""
+    def _follow_up_again(self, saved: Progress, finished: bool) -> bool:
+        """Run the log and the evaluation that were due at the save. Return True if the epoch may go on after them."""
         self._trainer.control.should_epoch_stop, self._epoch_ended = saved.epoch_over, saved.epoch_ended
         if finished:
             self._tracker.keep_step_start(saved)
@@ -354,12 +346,12 @@ class Steering:
         return_to_save = self._tracker.undo_step(resumed.progress, start)
 
         def after_redo() -> bool:
-            """Return to the saved state, which includes on_epoch_end. Return True if an evaluation is still due."""
+            """Return to the saved state, which includes on_epoch_end. Return True if a log or evaluation is due."""
             self._after_redo = None
             return_to_save()
             self.restore_script_state(resumed)
             rng.restore(resumed.generators)
-            return self._request_pending_evaluation(resumed.progress)
+            return self._tracker.request_follow_up(resumed.progress)
 
         if resumed.progress.epoch_over:
             self._after_redo = after_redo

@@ -17,6 +17,8 @@ from paddle_resume.trainer import hosts, script_state
 from paddle_resume.trainer.hosts.protocols import Loop, Trainer
 from paddle_resume.trainer.progress import NOT_SAVED, PendingEvaluation, Progress, Queue, StepStart
 
+_LOG_IS_DUE = "should_log"  # among the saved sums, if the host had yet to log them
+
 
 class Tracker:
     """A tracker knows where the loop stands: in the data, in its sums, and within the present step."""
@@ -32,7 +34,8 @@ class Tracker:
         self._step_start_generators: Callable[[], rng.States] = dict
         self._step_start_queue: Queue | None = None
         self._queued_from = loader.cursor
-        self.loss = paddle.to_tensor(0.0)  # the host's running sum
+        zero = paddle.to_tensor(0.0)
+        self._read_loss: Callable[[], paddle.Tensor] = lambda: zero
         self.count_from(None)
 
     def count_from(self, saved: Progress | None) -> None:
@@ -43,16 +46,27 @@ class Tracker:
         self.epoch_at_begin = saved.epoch_at_begin if saved else 0.0
         self.epoch_ended = saved.epoch_ended if saved else False
         self.pending_evaluation: PendingEvaluation | None = None
+        self.awaits_follow_up = False  # a step or an epoch has ended, and the host has yet to log, evaluate and save
+
+    @property
+    def loss(self) -> paddle.Tensor:
+        """The tensor in which the host sums the loss at this moment."""
+        return self._read_loss()
 
     @property
     def is_inside_step(self) -> bool:
         """Whether a batch was handed out that no optimizer step has used yet."""
         return self._handed_out_at == self._trainer.state.global_step
 
-    def start(self, loss: paddle.Tensor) -> None:
-        """Take hold of the host's running loss, once on_train_begin is over."""
-        self.loss = loss
+    def start(self, read_loss: Callable[[], paddle.Tensor]) -> None:
+        """Follow the host's running loss, once on_train_begin is over."""
+        self._read_loss = read_loss
         self._frozen_at_start = self._model.frozen()
+
+    def stop(self) -> None:
+        """Keep the last running loss, and let go of the other variables of the host's loop."""
+        loss = self.loss
+        self._read_loss = lambda: loss
 
     def _frozen_by_callbacks(self) -> dict[str, bool]:
         """Return the parameters that were frozen or thawed during training. The script decides on all others."""
@@ -116,6 +130,12 @@ class Tracker:
         # Tensor, pipeline and sep ranks count the same samples. As in the host's log, the first one speaks for all.
         data_counts = dict(reversed(all_counts)).values()
         is_over = cursor.exhausted or bool(trainer.control.should_epoch_stop)
+        sums, owed = {name: getattr(trainer, name, 0) for name in hosts.SUMS}, self.pending_evaluation
+        # A callback that saves in on_step_end or on_epoch_end comes before the host's log and evaluation.
+        if self.awaits_follow_up and trainer.control.should_log:
+            sums[_LOG_IS_DUE] = True
+        if self.awaits_follow_up and trainer.control.should_evaluate:
+            owed = PendingEvaluation(save=bool(trainer.control.should_save))
         return Progress(
             cursor=cursor,
             batching=replace(self._loader.batching, rank=0),
@@ -126,7 +146,7 @@ class Tracker:
             steps_per_epoch=self._loop.num_update_steps_per_epoch,
             step_offset=self._saved.step_offset if self._saved else 0,
             trainer_state={name: value for name, value in vars(trainer.state).items() if name not in NOT_SAVED},
-            sums={name: getattr(trainer, name, 0) for name in hosts.SUMS},
+            sums=sums,
             loss=self.loss,
             mean_loss=fmean(losses),
             tokens={name: (count, sum(each[name] for each in data_counts)) for name, count in counts.items()},
@@ -135,8 +155,15 @@ class Tracker:
             rate=float(trainer.lr_scheduler()) if callable(trainer.lr_scheduler) else None,
             stretch=self._saved.stretch if self._saved else None,
             queue=self._step_start_queue if mark else self._queue(),
-            owed=self.pending_evaluation,
+            owed=owed,
         )
+
+    def request_follow_up(self, saved: Progress) -> bool:
+        """Ask the host for the log and the evaluation that were due at the save. Return False if there are none."""
+        log, owed, control = _LOG_IS_DUE in saved.sums, saved.owed, self._trainer.control
+        if log or owed:
+            control.should_log, control.should_evaluate, control.should_save = log, bool(owed), bool(owed and owed.save)
+        return log or bool(owed)
 
     def restore_sums(self, saved: Progress) -> None:
         """Restore the loop's running loss, and its other sums and counts."""

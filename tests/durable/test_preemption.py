@@ -6,6 +6,7 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from paddlenlp import trainer as stock
@@ -44,6 +45,35 @@ def test_a_signal_stops_the_run_with_a_save(tmp_path, unbroken, heard, event, wh
     send()
     assert heard == [signal.SIGTERM], "the script has its handler back"
     assert_exact(run(tmp_path, "auto", **ON), unbroken, step)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Python's own handler, which a test run in the background of a shell does not have."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield partial(send, signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_the_first_ctrl_c_saves_and_stops(tmp_path, unbroken, ctrl_c, capfd):
+    assert stopped(tmp_path, callbacks=[at("on_step_begin", 2, ctrl_c)], **ON) == 3
+    assert "Press Ctrl-C again" in capfd.readouterr().err
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c()
+    assert_exact(run(tmp_path, "auto", **ON), unbroken, 3)
+
+
+def test_the_second_ctrl_c_stops_at_once(tmp_path, ctrl_c):
+    pressed = []
+    press = at("on_step_begin", 2, lambda: [pressed.append(ctrl_c()) for _ in range(3)])
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, callbacks=[press], **ON)
+    assert (len(pressed), names_in(tmp_path)) == (1, [])
+
+
+def test_a_job_that_ignores_ctrl_c_goes_on_ignoring_it(tmp_path, ctrl_c):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    assert len(run(tmp_path, callbacks=[at("on_step_end", 1, ctrl_c)], **ON | {"max_steps": 2}).steps) == 2
 
 
 def test_a_signal_after_the_last_chance_to_save_goes_to_the_script(tmp_path, heard):

@@ -47,21 +47,21 @@ def during_an_evaluation(out):
     return stopped(out, **ON | {"model": in_evaluation(1, partial(send, rank=1))})
 
 
+class Known(Trainer):
+    def train(self):
+        Known.last = self
+        return super().train()
+
+
 def through_a_worker(out):
     """The signal reaches nothing but a worker of one rank's loader."""
-    trainers = []
-
-    class Known(Trainer):
-        def train(self):
-            trainers.append(self)
-            return super().train()
 
     def signal_the_workers():
         workers = multiprocessing.active_children()
         assert workers
         if dist.get_rank() == 1:
             os.kill(workers[0].pid, signal.SIGTERM)
-            while not trainers[0]._train_session.signals.pending and workers[0].is_alive():
+            while not Known.last._train_session.signals.pending and workers[0].is_alive():
                 time.sleep(0.01)
 
     callbacks = [at("on_step_begin", 0, signal_the_workers)]
@@ -70,12 +70,28 @@ def through_a_worker(out):
     return step
 
 
+def by_ctrl_c(out):
+    """A terminal signals the workers too. The SIGTERM shows when a worker has dealt with its SIGINT."""
+
+    def press():
+        (worker,) = multiprocessing.active_children()
+        for pid, number in [(os.getpid(), signal.SIGINT), (worker.pid, signal.SIGINT), (worker.pid, signal.SIGTERM)]:
+            os.kill(pid, number)
+        while Known.last._train_session.signals.pending != signal.SIGTERM and worker.is_alive():
+            time.sleep(0.01)
+        assert worker.is_alive()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return stopped(out, trainer=Known, callbacks=[at("on_step_begin", 0, press)], dataloader_num_workers=1, **ON)
+
+
 def by_rank_0s_clock(out):
     own_clocks = with_clock(lambda step: 3600 * step * (1, 100)[dist.get_rank()])
     return stopped(out, trainer=own_clocks, time_limit_minutes=5 * 60, use_async_save=True, **PLAIN)
 
 
 CASES = {by_signal: 2, during_a_save: 2, during_an_evaluation: 4, through_a_worker: 1, by_rank_0s_clock: 3}
+CASES |= {by_ctrl_c: 1}
 
 
 def stop_and_resume(folder):
@@ -83,7 +99,7 @@ def stop_and_resume(folder):
     unbroken = [run(folder / "unbroken", dataloader_num_workers=workers, **PLAIN) for workers in (0, 1)]
     found = {}
     for case in CASES:
-        out, workers = folder / case.__name__, int(case is through_a_worker)
+        out, workers = folder / case.__name__, int(case in (through_a_worker, by_ctrl_c))
         step, held = case(out), names_in(out)
         found[case.__name__] = step, held, run(out, "auto", dataloader_num_workers=workers, **ON), unbroken[workers]
     return found

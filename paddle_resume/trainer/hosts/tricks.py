@@ -123,14 +123,16 @@ class LateEpochs:
     """This number of epochs calls `count` when the host's loop passes it to `range`.
 
     That is the only moment after on_train_begin, and after the host has zeroed its loss sums, at which the loop can
-    still be told to run no epoch. `count` gets the loop's running loss, which is a local variable of the host.
+    still be told to run no epoch. `count` gets a function that returns the loop's running loss. That is a local
+    variable of the host, which holds a new tensor after each batch.
     """
 
-    def __init__(self, count: Callable[[paddle.Tensor], int]) -> None:
+    def __init__(self, count: Callable[[Callable[[], paddle.Tensor]], int]) -> None:
         self._count = count
 
     def __index__(self) -> int:
-        return self._count(sys._getframe(1).f_locals["tr_loss"])
+        loop = sys._getframe(1)
+        return self._count(lambda: loop.f_locals["tr_loss"])
 
 
 # Patches that reach the whole process.
@@ -207,7 +209,7 @@ def _mend_init(package: str, loader: Any) -> None:
 
 @contextlib.contextmanager
 def workers_shielded(signals: Collection[int]) -> Iterator[None]:
-    """Within the block, make new loader workers forward `signals` to their rank, and not die of them.
+    """Within the block, make new loader workers survive `signals`, and forward all but SIGINT to their rank.
 
     Launchers signal a whole process group, and Paddle fails a rank as soon as a worker of its loader dies.
     """
@@ -252,7 +254,8 @@ def _run_worker(signals: Collection[int], rank_pid: int, ending: Any, work: Call
             # Paddle's worker would outlive a rank that was killed, and hold on to its memory through the restart.
             if ending.value or os.getppid() != rank_pid:
                 os._exit(0)
-            if received:
+            # A terminal sends Ctrl-C to the rank too, which would take a forwarded one for the second.
+            if received and received.si_signo != signal.SIGINT:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(rank_pid, received.si_signo)
 
