@@ -32,6 +32,8 @@ else
 fi
 
 ((ranks > 1)) || exec "$python" "${script[@]}"
+# The launcher writes the whole environment into its log folder, with any keys.
+[[ -n ${PADDLE_LOG_DIR:-} ]] || { mkdir -p log && chmod go= log; }
 # The launcher picks ports seconds before its workers open them. In its own range, any connection may take one first.
 export PORT_RANGE=${PORT_RANGE:-20000:29999}
 port=$("$python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')

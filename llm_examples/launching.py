@@ -46,6 +46,7 @@ def launch(
 ) -> None:
     """Run `command` to its end, or kill it as soon as `kill_when` holds. Raise if neither happens."""
     logs.mkdir(parents=True, exist_ok=True)
+    logs.chmod(0o700)  # the launcher writes the whole environment there
     paths = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
     environment = {"PORT_RANGE": QUIET_PORTS, **os.environ, "PYTHONPATH": paths}
     options = ["--master", f"127.0.0.1:{_free_port()}", "--host", "127.0.0.1", "--log_dir", str(logs)]

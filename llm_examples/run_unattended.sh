@@ -20,7 +20,7 @@ refuse() { say "$*"; exit 2; }
 (($#)) || refuse "pass the launcher's options, a training script, and the script's flags."
 [[ "$restarts,$limit" =~ ^(0|[1-9][0-9]*),(0|[1-9][0-9]*)$ ]] ||
     refuse "MAX_RESTARTS and TIME_LIMIT_MINUTES must be whole numbers, and are '$restarts' and '$limit'."
-command -v pgrep >/dev/null || refuse "pgrep is needed to find the workers. Install procps."
+command -v pkill >/dev/null || refuse "ps and pkill are needed to find the workers. Install procps."
 words=" ${*,,} "
 words=${words//=/ }
 [[ ${words//" --resume_from_checkpoint auto "/ } != *" --resume_from_checkpoint "* ]] ||
@@ -28,8 +28,38 @@ words=${words//=/ }
 [[ $words != *" --time_limit_minutes "* ]] ||
     refuse "each restart would get --time_limit_minutes anew. Set TIME_LIMIT_MINUTES instead."
 
+# The launcher writes the whole environment into its log folder, with any keys. Each of its options takes one value.
+logs=log
+for ((at = 1; at < $#; at++)); do
+    option=${!at}
+    [[ $option == -* ]] || break
+    [[ $option == *=* ]] || { ((at++)); option+="=${!at}"; }
+    [[ $option != --log_d*=* ]] || logs=${option#*=}
+done
+logs=${PADDLE_LOG_DIR-$logs}
+[[ $logs == /* ]] || logs=$PWD/$logs
+mkdir -p "$logs" || refuse "pass a --log_dir that can be created."
+# A folder that serves another purpose too keeps its mode.
+others=$(find "$logs/" -mindepth 1 -maxdepth 1 ! -name '*.log' ! -name '*log.[0-9]*' ! -name 'backup_env.*' -print -quit)
+if [[ $others || -k $logs || ! -O $logs ]]; then
+    logs=$logs/launcher
+    export PADDLE_LOG_DIR=$logs
+fi
+mkdir -p "$logs" && chmod go= "$logs" || refuse "$logs cannot be made private. Pass another --log_dir."
+
+# The launcher starts each worker in a session of its own. If the worker is a shell script, the rank is a later process
+# of that session, and shows itself by catching SIGUSR1. Other processes there might die of the signal.
+listeners() {
+    local pid state caught bit=$(($(kill -l USR1) - 1))
+    [[ $sessions ]] && ps -o pid=,state=,caught= -s "$sessions" | while read -r pid state caught; do
+        [[ $state == Z ]] || ((!(16#$caught >> bit & 1))) || echo "$pid"
+    done
+}
+
 signalled=0
-trap 'signalled=1' TERM USR1 INT
+interrupts=0
+trap 'signalled=1' TERM USR1 HUP
+trap 'signalled=1; ((interrupts++)) || say "saving. Press Ctrl-C again to stop at once."' INT
 
 for ((attempt = 0; ; attempt++)); do
     flags=(--resume_from_checkpoint auto --save_on_signal true)
@@ -40,26 +70,39 @@ for ((attempt = 0; ; attempt++)); do
     fi
 
     # The launcher would die of SIGUSR1 and leave its workers behind. With --elastic_level 1, it gives the other
-    # workers 30 seconds and not 3 once one has exited.
+    # workers 30 seconds and not 3 once one has exited. Job control puts it out of the reach of a terminal's Ctrl-C.
+    set -m
     (
         trap '' USR1
         exec "${PYTHON:-python}" -m paddle.distributed.launch --elastic_level 1 "$@" "${flags[@]}"
-    ) &
+    ) </dev/null &
     launcher=$!
+    set +m
 
     # A launcher that is signalled kills its workers after 30 seconds, so the signal goes past it. It is repeated,
-    # because a worker ignores it until train() begins. A launcher that still waits for other nodes has no workers.
+    # because a rank ignores it until train() begins. A launcher that still waits for other nodes has no workers.
+    sessions=
     while kill -0 $launcher 2>/dev/null; do
-        if ((signalled)); then
-            workers=$(pgrep -P $launcher) || kill -TERM $launcher 2>/dev/null
-            for worker in $workers; do kill -USR1 "$worker" 2>/dev/null; done
-        fi
+        while read -r pid session; do
+            [[ $pid != "$session" || ,$sessions, == *,$pid,* ]] || sessions+=${sessions:+,}$pid
+        done < <(ps -o pid=,sid= --ppid $launcher)
+        ((!signalled)) || [[ $sessions ]] || kill -TERM $launcher 2>/dev/null
+        ((interrupts < 2)) || kill -KILL $launcher 2>/dev/null
+        ((!signalled)) || kill -USR1 $(listeners) 2>/dev/null
         sleep 0.5
     done
     wait $launcher
     status=$?
 
+    if ((status)); then
+        # A SIGTERM to every process ends a worker's shell, and with it the launcher, while the rank is still saving.
+        while ((signalled && status != REQUEUE && interrupts < 2)) && [[ $(listeners) ]]; do sleep 0.5; done
+        # A rank that has outlived its shell would hold on to its device, and to the lock on output_dir.
+        [[ ! $sessions ]] || pkill -KILL -s "$sessions"
+    fi
+
     ((status)) || exit 0
+    ((interrupts < 2)) || exit 130
     ((signalled || status == REQUEUE)) && exit $REQUEUE
     if ((attempt == restarts)); then
         say "the job failed with status $status. Giving up after $restarts restart(s)."
