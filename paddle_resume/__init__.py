@@ -13,6 +13,7 @@ from paddle_resume.errors import (
     MirrorError,
     Preempted,
     SaveError,
+    UnreadableCheckpointError,
     UnsupportedError,
 )
 
@@ -44,6 +45,7 @@ __all__ = [
     "ShardingIO",
     "Trainer",
     "TrainingArguments",
+    "UnreadableCheckpointError",
     "UnsupportedError",
     "declare_experts",
     "declare_split",

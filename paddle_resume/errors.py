@@ -12,7 +12,11 @@ class CheckpointNotFoundError(CheckpointError):
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A file is missing, unreadable or not what the manifest says."""
+    """A file is missing, or is not what the manifest says."""
+
+
+class UnreadableCheckpointError(CheckpointError):
+    """The system failed to read a file, or a link leads nowhere. The checkpoint itself may well be intact."""
 
 
 class IncompatibleCheckpointError(CheckpointError):
@@ -47,6 +51,13 @@ class Preempted(SystemExit):
 
 def unsupported(what: str, advice: str = "Run without it, or with the stock Trainer.") -> UnsupportedError:
     return UnsupportedError(f"paddle_resume cannot checkpoint {what}. {advice}")
+
+
+def read_failure(path: object, error: OSError) -> CheckpointError:
+    """Return the error for a failed read. Only a file that is not there is damage."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        return DamagedCheckpointError(f"{path} is missing.")
+    return UnreadableCheckpointError(f"{path} cannot be read: {error.strerror or error}.")
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

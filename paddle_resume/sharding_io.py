@@ -1,7 +1,7 @@
 """This module holds `ShardingIO`, which saves and loads checkpoints for a loop of your own, or for the Trainer."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from paddle_resume.engine import loading
 from paddle_resume.engine.opened import Restored
 from paddle_resume.engine.saving import DEFAULT_TIMEOUT, Request, Saved, Saver
 from paddle_resume.errors import CheckpointError
-from paddle_resume.manager.retention import Retention
+from paddle_resume.manager.retention import Keep, Retention
 from paddle_resume.manager.selection import ResumeSelection, select_for_resume
 from paddle_resume.state.training import TrainingState
 from paddle_resume.storage import open_job_store
@@ -77,7 +77,7 @@ class ShardingIO:
         background: bool = False,
         defer_optimizer_copy: bool = False,
         total_limit: int | None = None,
-        keep: Collection[str] = (),
+        keep: Keep = (),
         keep_every: int | None = None,
         keep_best: int | None = None,
         metric: tuple[str, float] | None = None,
@@ -94,7 +94,7 @@ class ShardingIO:
             defer_optimizer_copy: Copy even the optimizer's state in the background. You must then
                 call `wait_for_copy` before the next optimizer step.
             total_limit: After the commit, delete older checkpoints beyond this number.
-            keep: Names of checkpoints that are never deleted.
+            keep: Checkpoints that are never deleted, or one of them, by name, path or step.
             keep_every: Also keep every checkpoint whose step is a multiple of this.
             keep_best: Also keep this many with the best `metric`.
             metric: A name and this checkpoint's value, such as ("loss", 0.5). Rank 0's is saved.
@@ -163,8 +163,12 @@ class ShardingIO:
         if not isinstance(path, ResumeSelection):
             store = open_job_store(parse_path(path), ranks, each_node=self._each_node)
             path = select_for_resume(store, weights_only=weights_only, missing_ok=missing_ok)
-        restored = loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)
-        if restored and not weights_only and self._load_settles_rates:
+        if (loaded := loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)) is None:
+            return None
+        info, restored = loaded
+        if not weights_only:
+            self._saver.descend_from(info, path.store.location if path.is_run else None)
             with ranks.together():
-                self._state.rates.settle()
+                if self._load_settles_rates:
+                    self._state.rates.settle()
         return restored

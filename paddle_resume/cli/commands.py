@@ -39,7 +39,7 @@ def command() -> None:
     RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's. Either may
     be a URL such as s3://bucket/run.
 
-    Exit status: 0 fine, 1 damaged or different, 2 wrong use.
+    Exit status: 0 fine, 1 damaged or different, 2 wrong use or cannot read, 3 a fault of this program.
     """
 
 

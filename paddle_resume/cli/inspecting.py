@@ -29,7 +29,7 @@ _MAIN_ARGUMENTS = (
     "save_steps",
     "save_total_limit",
 )
-_STATUS = {listing.INTACT: FINE, listing.UNSUPPORTED: WRONG_USE}
+_STATUS = {listing.INTACT: FINE, listing.UNSUPPORTED: WRONG_USE, listing.UNREADABLE: WRONG_USE}
 
 
 def inspect(source: Source, *, tensors: bool, arguments: bool) -> Report:

@@ -13,17 +13,25 @@ from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report, number
 from paddle_resume.cli.sources import Source, shown_path
 from paddle_resume.core.info import NATIVE, CheckpointInfo, lookup
 from paddle_resume.core.layout import Layout
-from paddle_resume.errors import CheckpointError, DamagedCheckpointError
+from paddle_resume.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    UnreadableCheckpointError,
+)
 from paddle_resume.formats.base import folder_size
 from paddle_resume.formats.checkpoint import read_json_object
 from paddle_resume.manager.manager import CheckpointManager
+from paddle_resume.manager.selection import select_run
 
 # These are the values of "state" in JSON, which scripts compare with.
-INTACT, DAMAGED, UNFINISHED, UNSUPPORTED = "sound", "damaged", "unfinished", "unsupported"
+INTACT, DAMAGED, UNFINISHED, UNSUPPORTED, UNREADABLE = "sound", "damaged", "unfinished", "unsupported", "unreadable"
 
 
 def latest(run: Source, *, quick: bool) -> Report:
-    info = run.select().newest(thorough=not quick)
+    # For "auto", a folder that holds checkpoints is a run, even if it also holds the files of one.
+    selection = select_run(run.store, output.meter) if run.named and run.store.list_checkpoints() else run.select()
+    info = selection.newest(thorough=not quick)
     if info.weights_only:
         raise run.store.not_found()
     path = shown_path(info)
@@ -34,7 +42,11 @@ def list_run(run: Source, *, verify: bool) -> Report:
     found = run.list_checkpoints() + ([] if run.named else run.store.list_unfinished())
     if not (found or run.store.exists()):
         raise run.store.not_found()
-    summaries = {info.path: summarise(info, run.manager, thorough=verify) for info in found}
+    summaries = {}
+    for info in found:
+        # A job may rotate a checkpoint away meanwhile.
+        with contextlib.suppress(CheckpointNotFoundError):
+            summaries[info.path] = summarise(info, run.manager, thorough=verify)
     intact = {path for path, summary in summaries.items() if summary["state"] == INTACT}
     auto, problem = None, None
     try:
@@ -78,13 +90,16 @@ def _row(row: dict[str, Any]) -> tuple[object, ...]:
 
 
 def state_in_words(summary: dict[str, Any]) -> str:
-    return "intact" if summary["state"] == INTACT else str(summary["state"])
+    if summary["state"] != INTACT:
+        return str(summary["state"])
+    return "not finite" if summary["non_finite"] else "intact"
 
 
 def summarise(info: CheckpointInfo, manager: CheckpointManager, *, thorough: bool = False) -> dict[str, Any]:
     """Return a checkpoint's facts as the JSON output has them, with the state that a resume would find."""
     path = shown_path(info)
-    if is_unfinished := info.format is None or (info.weights_only and info.step is not None):
+    is_begun = info.format is None or (info.weights_only and info.step is not None)
+    if is_unfinished := is_begun and not isinstance(info.fault, UnreadableCheckpointError):
         state: dict[str, Any] = {"state": UNFINISHED, "problem": f"{path} is a save that has not finished."}
     else:
         state = state_of(manager.find_damage(info, thorough=thorough))
@@ -104,11 +119,13 @@ def summarise(info: CheckpointInfo, manager: CheckpointManager, *, thorough: boo
         "layout": info.layout and describe_layout(info.layout),
         "metric": _logged_metric(info, progress),
         "age_seconds": _age(info),
+        "non_finite": info.non_finite,
     }
 
 
 def state_of(fault: CheckpointError | None) -> dict[str, Any]:
-    state = DAMAGED if isinstance(fault, DamagedCheckpointError) else UNSUPPORTED if fault else INTACT
+    states = {type(None): INTACT, DamagedCheckpointError: DAMAGED, UnreadableCheckpointError: UNREADABLE}
+    state = next((word for kind, word in states.items() if isinstance(fault, kind)), UNSUPPORTED)
     return {"state": state, "problem": fault and str(fault)}
 
 

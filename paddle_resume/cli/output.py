@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from paddle_resume.core.user_input import Url
 
-FINE, DAMAGED_OR_DIFFERENT, WRONG_USE = 0, 1, 2
+FINE, DAMAGED_OR_DIFFERENT, WRONG_USE, CRASHED = 0, 1, 2, 3
 
 
 class Report(NamedTuple):

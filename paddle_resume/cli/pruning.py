@@ -11,7 +11,7 @@ from paddle_resume.cli.sources import Source, shown_path
 from paddle_resume.core.info import CheckpointInfo, lookup
 from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError
 from paddle_resume.formats.base import folder_size
-from paddle_resume.manager.manager import DAMAGED
+from paddle_resume.manager.manager import DAMAGED, UNREADABLE
 from paddle_resume.manager.retention import NEWEST, Retention
 
 _FLAGS = {"limit": "save_total_limit", "keep_every": "save_keep_every", "keep_best": "save_keep_best"}
@@ -22,15 +22,16 @@ def prune(run: Source, asked: dict[str, int | None], *, delete: bool) -> Report:
     if run.named:
         raise CheckpointNotFoundError(f"{run.location} is one checkpoint. Pass the folder of its run.")
     store, manager = run.store, run.manager
-    if not manager.candidates():
+    # Whatever would stop a resume stops this too.
+    if not manager.candidates(strict=False):
         raise store.not_found()
     with store.locked("Nothing was deleted. Prune when it has ended.") if delete else contextlib.nullcontext():
-        found = store.list_checkpoints()
+        found = manager.list_checkpoints()
         rules = _choose_rules(run, found, asked)
         retention = Retention.from_options(rules["limit"], (), rules["keep_every"], rules["keep_best"])
         kept = manager.plan_rotation(found, retention, just_saved=False)
         has_intact = any(reason.startswith(NEWEST) for reason in kept.values())
-        if not has_intact and DAMAGED in kept.values() and all(info.has_manifest for info in found):
+        if not has_intact and {DAMAGED, UNREADABLE} & set(kept.values()) and all(info.has_manifest for info in found):
             raise DamagedCheckpointError(
                 f"{run.location} holds no intact checkpoint, so nothing was deleted. See paddle-resume verify."
             )

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from paddle_resume.cli import output
-from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, WRONG_USE, Report
+from paddle_resume.cli.output import CRASHED, DAMAGED_OR_DIFFERENT, WRONG_USE, Report
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.log import logger
 
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         with _own_warnings(), _sigterm_raises():
-            report = _run(words)
+            report = _run_guarded(words)
             output.show(report, as_json=as_json)
             return report.status
     except KeyboardInterrupt:
@@ -51,6 +51,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 128 + signal.SIGPIPE
         output.tell(f"Error: cannot print the result: {error}.")
         return WRONG_USE
+
+
+def _run_guarded(words: list[str]) -> Report:
+    try:
+        return _run(words)
+    except BrokenPipeError:
+        raise
+    except Exception as error:  # Python would exit with 1, which scripts take for damage.
+        return _failure(f"Unexpected {error!r}. This says nothing about the checkpoint.", CRASHED)
 
 
 def _run(words: list[str]) -> Report:
@@ -77,8 +86,6 @@ def _run(words: list[str]) -> Report:
         return _failure(str(error), WRONG_USE)
     except MemoryError:
         return _failure("Out of memory. This needs room for the manifest and the largest tensor.", WRONG_USE)
-    except Exception as error:  # a checkpoint is anybody's input, and no surprise in it is worth a traceback
-        return _failure(f"Unexpected {error!r}. Check the checkpoint with paddle-resume verify.", DAMAGED_OR_DIFFERENT)
 
 
 def _failure(message: str, status: int) -> Report:

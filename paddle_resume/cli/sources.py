@@ -35,7 +35,7 @@ class Source:
 
     def list_checkpoints(self) -> list[CheckpointInfo]:
         """Return the named checkpoint, or those of the run. Of two saves of one step, only the later one is shown."""
-        found = [self.named] if self.named else self.store.list_checkpoints()
+        found = [self.named] if self.named else self.manager.list_checkpoints()
         latest = {info.name: info for info in reversed(found)}
         return [info for info in found if latest[info.name] is info]
 

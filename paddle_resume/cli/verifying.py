@@ -7,7 +7,9 @@ from paddle_resume.cli import output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
 from paddle_resume.cli.sources import Source, shown_path
 from paddle_resume.core.info import CheckpointInfo
-from paddle_resume.errors import listed
+from paddle_resume.errors import UnreadableCheckpointError, listed
+from paddle_resume.formats.base import Fault
+from paddle_resume.manager.manager import RotatedError
 
 
 def verify(source: Source, *, finite: bool) -> Report:
@@ -15,15 +17,31 @@ def verify(source: Source, *, finite: bool) -> Report:
         raise source.store.not_found()
     # In a run, such a folder may be a save that is still being written.
     skipped = [] if source.named else [info.path for info in source.store.list_unfinished()]
-    results = [_result(info, source, finite) for info in found]
+    results, rotated = [], []
+    for info in found:
+        try:
+            results.append(source.manager.try_one(lambda each: _result(each, source, finite), info))
+        except RotatedError:
+            if source.named:
+                raise
+            rotated.append(shown_path(info))
     lines = [line for result in results for line in _lines(result, finite)]
     lines += [f"{each}: skipped, as its save has not finished." for each in skipped]
+    lines += [f"{each}: skipped, as it was deleted meanwhile." for each in rotated]
     ok = all(result["ok"] for result in results)
-    return Report({"ok": ok, "checkpoints": results, "skipped": skipped}, lines, FINE if ok else DAMAGED_OR_DIFFERENT)
+    return Report(
+        {"ok": ok, "checkpoints": results, "skipped": skipped + rotated}, lines, FINE if ok else DAMAGED_OR_DIFFERENT
+    )
 
 
 def _result(info: CheckpointInfo, source: Source, finite: bool) -> dict[str, Any]:
+    if info.format is None and isinstance(info.fault, UnreadableCheckpointError):
+        raise info.fault
     found = formats.verify(source.manager.store.open(info), output.meter, finite=finite)
+    if info.fault and not found.faults:
+        found.faults.append(Fault(str(info.fault)))
+    if found.faults or not found.bytes:
+        source.manager.check_still_there(info)
     return {
         "path": shown_path(info),
         "ok": not (found.faults or found.non_finite),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from paddle_resume.core import names
+from paddle_resume.core.history import STOCK, History
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.manifest import Manifest, Metric, Node
 from paddle_resume.core.user_input import Location
@@ -32,6 +33,7 @@ class CheckpointInfo:
     metric: Metric | None = None
 
     # These fields place the save in its run. `Manifest` explains them.
+    history: History | None = None
     sequence: int | None = None
     identity: str | None = None
     joined_from: str | None = None
@@ -40,9 +42,11 @@ class CheckpointInfo:
     fingerprint: str = ""  # stands in for the identity in a format without a manifest
     node: Node | None = None
 
-    fault: CheckpointError | None = None  # a file is missing or cut short, or this release cannot read it
+    fault: CheckpointError | None = None  # a file is missing, cut short or unreadable, or the format is too new
     damage_noted: bool = False  # an earlier load found damage in the tensors
+    non_finite: tuple[str, ...] = ()  # some of the trained tensors that hold NaN or infinity
     is_link: bool = False
+    saved_here: bool = False  # it was saved into the folder in which it lies
 
     @classmethod
     def from_manifest(cls, path: Location, name: str, manifest: Manifest) -> "CheckpointInfo":
@@ -56,12 +60,41 @@ class CheckpointInfo:
             layout=manifest.layout,
             metadata=manifest.metadata,
             metric=manifest.metric,
+            history=manifest.history or History.from_sequence(manifest.sequence, manifest.origins),
             sequence=manifest.sequence,
             identity=manifest.identity,
             joined_from=manifest.joined_from,
             origins=manifest.origins,
             after_stock=manifest.after_stock,
             node=manifest.node,
+            non_finite=manifest.non_finite,
+        )
+
+    @property
+    def key(self) -> str:
+        """A key that all folders and copies of one save share. If nothing describes the save, it is the name."""
+        return self.joined_from or self.identity or self.fingerprint or self.name
+
+    @property
+    def lineage(self) -> History:
+        """The history that a run takes over when it resumes from this checkpoint."""
+        return self.history or History("", {}, {STOCK: self.step or 0})
+
+    def has_seen(self, other: "CheckpointInfo") -> bool:
+        """Return True if `other` is this save, or is known to be an earlier one."""
+        if not self.has_manifest:
+            return self.descends_from(other)
+        if not other.has_manifest:
+            # A lower step is earlier even if its folder is new, since that may be an old one from a backup.
+            return other.fingerprint in self.after_stock or (other.step or 0) <= (self.step or 0)
+        return bool(self.history and other.history and self.history.has_seen(other.history))
+
+    def descends_from(self, other: "CheckpointInfo") -> bool:
+        """Return True if this state was trained from `other`. Stock checkpoints have only their steps to tell by."""
+        if not self.has_manifest:
+            return not other.has_manifest and (other.step or 0) <= (self.step or 0)
+        return bool(
+            self.history and (other.history or not other.has_manifest) and self.history.descends_from(other.lineage)
         )
 
     @property

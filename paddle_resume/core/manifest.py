@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import re
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,9 +13,10 @@ from msgspec import Meta, Struct
 
 from paddle_resume.core import names
 from paddle_resume.core.geometry import first_coverage_fault
+from paddle_resume.core.history import History
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.pieces import Piece
-from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, SaveError
+from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, SaveError, read_failure
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
@@ -69,7 +71,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """The content of manifest.json. Its field names are the keys on disk."""
 
     format_version: int = FORMAT_VERSION
-    sequence: Count  # the order of saves in a run's folder
+    sequence: Count  # the order of saves in one folder; `history` holds across folders
     global_step: Count
     saved_at: str
     layout: Layout
@@ -84,6 +86,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     origins: tuple[str, ...] = ()  # an id for each start in an empty folder that this save knows of
     node: Node | None = None  # if set, the files and the pieces are only this node's
     joined_from: str | None = None  # the identity of the save on several disks that an upload made this one of
+    history: History | None = None
+    non_finite: tuple[str, ...] = ()  # some of the trained tensors that hold NaN or infinity
 
     @property
     def identity(self) -> str:
@@ -99,6 +103,11 @@ class _Head(Manifest, frozen=True, kw_only=True):
 
 class _Version(Struct):
     format_version: int
+
+
+def now() -> str:
+    """Return the time as manifests record it, which sorts as text."""
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -133,7 +142,7 @@ def read(path: Path, *, pieces: bool = True) -> Manifest:
             raise DamagedCheckpointError(f"{path} is over the limit of {MAX_MANIFEST_BYTES} bytes.")
         return decode(path.read_bytes(), path, pieces=pieces)
     except OSError as error:
-        raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+        raise read_failure(path, error) from error
 
 
 def decode(data: bytes, path: object, *, pieces: bool = True) -> Manifest:

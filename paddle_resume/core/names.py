@@ -9,7 +9,9 @@ MANIFEST = "manifest.json"
 PENDING_MANIFEST = "manifest.json.pending"  # marks a folder that a commit is moving files into
 DAMAGE_NOTE = "DAMAGED.txt"  # in a checkpoint in which a load found damage
 UNCONFIRMED = "UNCONFIRMED"  # in a node's folder, until it is known that every node has committed its own
+NOT_FINITE = "NOT_FINITE.txt"  # in a node's folder, if only another node's part of the save holds NaN
 LOCK = ".lock"
+RESUME_NOTE = ".resumed-from.json"
 SAVE_REQUEST = "SAVE"  # files that a person puts into a run's folder
 STOP_REQUEST = "STOP"
 
@@ -19,6 +21,7 @@ DELETING = ".deleting-"
 _REPLACED = ".replaced-"
 DAMAGED = "damaged-"
 STOCK = "stock-"
+OTHER = "other-"
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 _OURS = re.compile(r"state-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
@@ -62,7 +65,7 @@ def node_of(name: str) -> int | None:
 
 def is_of_a_node(name: str) -> bool:
     """Return True if a save on several disks writes such a file. One node's manifest need not list it."""
-    return name == UNCONFIRMED or node_of(name) is not None or bool(_TENSORS.fullmatch(name))
+    return name in (UNCONFIRMED, NOT_FINITE) or node_of(name) is not None or bool(_TENSORS.fullmatch(name))
 
 
 def is_our_file(name: str) -> bool:

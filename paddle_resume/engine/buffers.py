@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_resume.core.pieces import OWN_VALUE, Piece
+from paddle_resume.core.pieces import OWN_VALUE, Bytes, Piece
 from paddle_resume.formats.tensor_file import Payload
 from paddle_resume.state.tensors import LiveTensor, PendingCopy, cpu_bytes, find_pinned_copier, memory_of, on_cpu
 
@@ -27,7 +27,7 @@ class Snapshot:
     @classmethod
     def in_place(cls, lives: Sequence[LiveTensor]) -> "Snapshot":
         """Return a snapshot that copies nothing, for a save during which training stands still."""
-        return cls([Payload(live.piece, functools.partial(cpu_bytes, live.tensor)) for live in lives])
+        return cls([_payload(live, functools.partial(cpu_bytes, live.tensor)) for live in lives])
 
     def complete(self) -> list[Payload]:
         """Finish the copies, and return the payloads. The writer calls this."""
@@ -48,6 +48,11 @@ class Snapshot:
         started = time.monotonic()
         self._copied.wait()
         return time.monotonic() - started
+
+
+def _payload(live: LiveTensor, data: Callable[[], Bytes]) -> Payload:
+    piece = live.piece
+    return Payload(piece, data, piece.slot != OWN_VALUE if piece.section == "optimizer" else live.is_trained)
 
 
 def _can_pin(live: LiveTensor) -> bool:
@@ -88,11 +93,12 @@ class Buffers:
         self._allocate(lives)
         snapshot = Snapshot()
         from_device: dict[bool, list[Any]] = {False: [], True: []}
-        for piece, tensor, _ in lives:
+        for live in lives:
+            piece, tensor = live.piece, live.tensor
             defer = defer_optimizer and piece.section == "optimizer" and piece.slot != OWN_VALUE
             if piece in self._pinned:
                 from_device[defer].append((self._pinned[piece], tensor))
-                snapshot.payloads.append(Payload(piece, functools.partial(memory_of, self._pinned[piece])))
+                snapshot.payloads.append(_payload(live, functools.partial(memory_of, self._pinned[piece])))
                 continue
             copy = functools.partial(np.copyto, self._plain[piece], cpu_bytes(tensor))
             # From another device the bytes have just been fetched, and holding on to them would double the memory.
@@ -100,7 +106,7 @@ class Buffers:
                 snapshot.copies.append(copy)
             else:
                 copy()
-            snapshot.payloads.append(Payload(piece, self._plain[piece].view))
+            snapshot.payloads.append(_payload(live, self._plain[piece].view))
 
         if copier := find_pinned_copier():
             weights, snapshot.transfer = copier.start(from_device[False]), copier.start(from_device[True])

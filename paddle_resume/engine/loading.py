@@ -1,5 +1,6 @@
 """This module loads one checkpoint into the live model and optimizer. `load` lists the steps."""
 
+import contextlib
 from collections.abc import Callable
 
 from paddle_resume import formats
@@ -29,7 +30,7 @@ def load(
     weights_only: bool,
     strict: bool,
     check: Callable[[Restored], None] | None,
-) -> Restored | None:
+) -> tuple[CheckpointInfo, Restored] | None:
     """Choose, read, check and restore. An older checkpoint overwrites all that a damaged one set. Call on all ranks."""
     if not selection.candidates:
         return None
@@ -38,15 +39,21 @@ def load(
     with ranks.together():
         state.sharding.prepare_load()
 
-    # Read: get the list of pieces and this rank's small values.
-    def read(info: CheckpointInfo) -> Restored:
+    # Choose: the manager calls this with each candidate in turn, until it finds no damage in one.
+    def attempt(info: CheckpointInfo) -> tuple[CheckpointInfo, Restored]:
         if not info.has_manifest:
             store.check_visible(info)
-            return restore(stock_loader.opened(state, store.open(info), weights_only=weights_only))
-        # An adapter's checkpoint may hold base weights that an older one would not overwrite. Adapters are small.
-        return store.read(
-            info, lambda found: restore(_read_values(state, found, weights_only)), check_first=state.model.adapter_only
-        )
+            return info, restore(stock_loader.opened(state, store.open(info), weights_only=weights_only))
+
+        # Read the list of pieces and this rank's small values.
+        # An adapter's checkpoint is checked first, as it may hold base weights that an older one would not overwrite.
+        checkpoint = store.open_on_all_ranks(info, check_bytes=state.model.adapter_only)
+        if store.has_replicas and not state.model.adapter_only:
+            with contextlib.suppress(DamagedCheckpointError):
+                return info, restore(_read_values(state, checkpoint, weights_only))
+            # Another node may have intact copies of the damaged pieces.
+            checkpoint = store.open_on_all_ranks(info, check_bytes=True)
+        return info, restore(_read_values(state, checkpoint, weights_only))
 
     def restore(opened: Opened) -> Restored:
         # Check: refuse a checkpoint that does not fit, before any tensor changes.
@@ -80,8 +87,7 @@ def load(
             _restore_generators(opened, state.layout)
         return opened.restored
 
-    # Choose: take the newest candidate in which the steps above find no damage.
-    return selection.resume(read, reads_all=not weights_only)
+    return selection.resume(attempt, reads_all=not weights_only)
 
 
 def _read_values(state: TrainingState, checkpoint: Checkpoint, weights_only: bool) -> Opened:

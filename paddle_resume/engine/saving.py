@@ -6,7 +6,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from paddle_resume.core import names, values
-from paddle_resume.core.manifest import Manifest, Metric
+from paddle_resume.core.history import History
+from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.manifest import Manifest, Metric, now
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine.buffers import Buffers, Snapshot
 from paddle_resume.engine.planner import Plan, Planner
@@ -101,6 +102,8 @@ class Saver:
         self._timeout = timeout
         self._each_node = each_node
         self._stores: dict[Path, FolderStore] = {}
+        self._lineage: History | None = None  # of the live state
+        self._loaded: tuple[CheckpointInfo, Path | None] | None = None  # if nothing was saved since
         self._planner = Planner(state.layout)
         self._buffers = Buffers()
         self._pending: _PendingSave | None = None
@@ -126,7 +129,7 @@ class Saver:
         background = request.background and not replaces
         with _aborting(store, staging), store.writing():
             if staging:
-                draft = store.place(self._draft(request, captured), save_id, plan.piece_count)
+                draft = store.add_history(self._draft(request, captured), save_id, plan.piece_count)
                 self._write_side_files(request, folder)
             snapshot = self._stage(plan, request, background=background)
         index_name = self._state.model.index_name if plan.has_all_weights else None
@@ -145,6 +148,7 @@ class Saver:
         # Rotate: delete what the retention no longer keeps. On several disks, `poll` does this once all have committed.
         def rotate() -> None:
             CheckpointManager(store.own_folder()).rotate(request.retention)
+            store.drop_obsolete_note()
 
         # Only the main thread reads from a device. Any other write goes to a thread, where it can time out.
         writer.start(
@@ -176,20 +180,22 @@ class Saver:
     def _begin(self, request: Request, store: FolderStore) -> _Begun:
         """Make the staging folders, and take the next sequence number."""
         staging = None
-        with store.writing():
-            if store.is_leader:
-                staging = store.begin(request.target.name)
-        own = staging and (staging.folder.name, staging.replaces)
-        steps, begun, taken = zip(*ranks.gather((request.step, own, self.least_sequence)), strict=True)
-        with _aborting(store, staging):
+        with contextlib.ExitStack() as on_failure:
+            with store.writing():
+                if store.is_leader:
+                    staging = store.begin(request.target.name)
+                    on_failure.callback(store.abort, staging)
+            own = staging and (staging.folder.name, staging.replaces)
+            steps, begun, taken = zip(*ranks.gather((request.step, own, self.least_sequence)), strict=True)
             if len(set(steps)) > 1:
                 raise SaveError(f"All ranks must save the same step, and they gave {list(steps)}.")
-        store.sequence = max(store.sequence, *taken) + 1
+            on_failure.pop_all()
+        store.count_save(max(taken))
         folder, save_id = request.run / begun[store.disk.members[0]][0], begun[0][0].removeprefix(names.STAGING)
         return _Begun(folder, staging, save_id, any(replaces for _, replaces in filter(None, begun)))
 
     def _draft(self, request: Request, captured: _Captured) -> Manifest:
-        """Return the manifest as far as it is known before the store places it and the files are written."""
+        """Return the manifest as far as it is known before the store adds the history and the files are written."""
         try:
             metadata = msgspec.json.decode(msgspec.json.encode(dict(request.metadata)))
         except (TypeError, ValueError, RecursionError) as error:
@@ -197,7 +203,7 @@ class Saver:
         return Manifest(
             sequence=0,
             global_step=int(request.step),
-            saved_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            saved_at=now(),
             layout=self._state.layout,
             optimizer=captured.optimizer,
             metadata=metadata,
@@ -226,7 +232,21 @@ class Saver:
         self._claims.enter_context(store.claim())
         store.recover()
         self._stores[run] = store
+        self._start(store)
         return store
+
+    def descend_from(self, source: CheckpointInfo, newest_of: Path | None) -> None:
+        """Make later saves descend from a loaded checkpoint. `newest_of` is its run, unless the user named it."""
+        self._lineage, self._loaded = source.lineage, (source, newest_of)
+        for store in self._stores.values():
+            self._start(store)
+
+    def _start(self, store: FolderStore) -> None:
+        store.start_from(self._lineage)
+        if self._loaded:
+            source, run = self._loaded
+            if any(ranks.gather(run is None or run.resolve() != store.location.resolve())):
+                store.note_resume(source)
 
     def reserve(self, *, weights_only: bool) -> None:
         """Make the plan, and allocate the buffers for it."""
@@ -258,7 +278,7 @@ class Saver:
             self._fail(save)
         if not all(finished):
             return False
-        self._pending = None
+        self._pending, self._lineage, self._loaded = None, save.store.history, None
         sizes, seconds = zip(*filter(None, committed), strict=True)
         self.last = Saved(save.request.target, int(save.request.step), sum(sizes), max(pauses), max(seconds))
         if not save.store.commit_is_final:

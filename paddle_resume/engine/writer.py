@@ -22,6 +22,7 @@ class Writer:
         self._timeout = timeout
         self._started = time.monotonic()
         self._finished = threading.Event()
+        self._verdict = threading.Lock()
         self._error: BaseException | None = None
 
     def start(
@@ -35,9 +36,12 @@ class Writer:
         """Run the steps in turn until one fails. `commit` returns the size, and always runs in the thread."""
 
         def finish() -> None:
-            if commit:
-                self.committed = commit(), time.monotonic() - self._started
-            if rotate:
+            size = commit() if commit else None
+            # A save that was reported as failed must delete nothing, even if its commit got through later.
+            with self._verdict:
+                if size is not None and self._error is None:
+                    self.committed = size, time.monotonic() - self._started
+            if rotate and self.committed:
                 rotate()
 
         def run() -> None:
@@ -60,8 +64,9 @@ class Writer:
     def failure(self) -> SaveError | None:
         """Return the error if this rank's part has failed or is overdue. Once there is an error, it stays."""
         # The margin lets the rank that commits speak first, since it knows who is late.
-        if self._error is None and not (self.committed or self._finished.is_set()) and self._seconds_left() < -1:
-            self._error = SaveError(f"writing {self._overdue()}")
+        with self._verdict:
+            if self._error is None and not (self.committed or self._finished.is_set()) and self._seconds_left() < -1:
+                self._error = SaveError(f"writing {self._overdue()}")
         if self._error is None:
             return None
         cause = str(self._error) if isinstance(self._error, SaveError | OSError) else repr(self._error)

@@ -10,7 +10,7 @@ from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.formats.base import Contents, Findings, Format, Meter, list_folder, silent
 from paddle_resume.formats.native import NATIVE
 from paddle_resume.formats.stock import STOCK, WEIGHTS
-from paddle_resume.formats.stock.files import TRAINER_STATE, only_weights, refuse_paddleformers
+from paddle_resume.formats.stock.files import TRAINER_STATE, has_more_than_weights, only_weights, refuse_paddleformers
 
 __all__ = [
     "FORMATS",
@@ -20,6 +20,7 @@ __all__ = [
     "WEIGHTS",
     "describe",
     "detect",
+    "has_more_than_weights",
     "list_contents",
     "list_folder",
     "only_weights",

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import threading
 from collections import defaultdict
@@ -21,7 +22,7 @@ from paddle_resume.core.info import lookup
 from paddle_resume.core.manifest import File, Stored
 from paddle_resume.core.pieces import ITEM_SIZES, Bytes, Key, Piece, Section
 from paddle_resume.core.stretches import Stretch
-from paddle_resume.errors import DamagedCheckpointError
+from paddle_resume.errors import DamagedCheckpointError, UnreadableCheckpointError, read_failure
 from paddle_resume.formats import nodes
 from paddle_resume.formats.tensor_file import BlockReader, Reader, describe
 
@@ -50,6 +51,20 @@ DTYPES: dict[str, np.dtype[Any]] = {
         "C64": "complex64",
     }.items()
 }
+
+
+def file_size(path: Path) -> int | None:
+    """Return the size of a file, or None if there is none. A pipe is no file here, since opening it would block."""
+    try:
+        check_link(path)
+        return path.stat().st_size if path.is_file() else None
+    except OSError as error:
+        raise read_failure(path, error) from error
+
+
+def check_link(path: Path) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise UnreadableCheckpointError(f"{path} is a link to {os.readlink(path)}, which is not there.")
 
 
 class Checkpoint:
@@ -87,12 +102,8 @@ class Checkpoint:
         """Raise if a tensor file is missing or has the wrong size. No file is read."""
         for name in self.manifest.files if only is None else only:
             path, file = self.path / name, self.manifest.files[name]
-            try:
-                if not path.is_file():
-                    raise DamagedCheckpointError(f"{path} is missing.")
-                size = path.stat().st_size
-            except OSError as error:
-                raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+            if (size := file_size(path)) is None:
+                raise DamagedCheckpointError(f"{path} is missing.")
             if size != file.size:
                 raise DamagedCheckpointError(f"{path} has {size} bytes, and was saved with {file.size}.")
 
@@ -104,15 +115,19 @@ class Checkpoint:
 
     def changed_side_files(self) -> list[str]:
         """Return the files for other tools that are missing, or have changed since the save."""
-        return [name for name, file in self.manifest.side_files.items() if not self._matches(name, file)]
+        changed = []
+        for name, file in self.manifest.side_files.items():
+            # A resume reads none of these files, so one that cannot be read must not stop it.
+            with contextlib.suppress(UnreadableCheckpointError):
+                changed += [] if self._matches(name, file) else [name]
+        return changed
 
     def _matches(self, name: str, file: File) -> bool:
         path = self.path / name
         try:
-            sized = path.is_file() and path.stat().st_size == file.size
-            return sized and describe(path, self.manifest.block_size) == file
-        except OSError:
-            return False
+            return file_size(path) == file.size and describe(path, self.manifest.block_size) == file
+        except OSError as error:
+            raise read_failure(path, error) from error
 
     def pieces(self, section: Section) -> list[Piece]:
         return [stored.piece for stored in self.manifest.pieces if stored.piece.section == section]

@@ -1,6 +1,5 @@
 """This module holds our own format: safetensors files, and a manifest that records every piece and checksum."""
 
-import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ from paddle_resume.core.pieces import Piece
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.formats import base, nodes
 from paddle_resume.formats.base import Advance, Contents, Fault, Findings, Format, Meter, TensorEntry, silent
-from paddle_resume.formats.checkpoint import DTYPES, Checkpoint
+from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, file_size
 from paddle_resume.formats.tensor_file import BlockReader
 
 
@@ -39,7 +38,9 @@ class NativeFormat(Format):
         try:
             content = manifest.read(folder / names.MANIFEST, pieces=False)
             info = CheckpointInfo.from_manifest(folder, folder.name, content)
-            Checkpoint(folder, content).check_sizes()
+            # People copy the folders of several nodes into one.
+            for each in nodes.manifests_in(folder, pieces=False) if content.node else [content]:
+                Checkpoint(folder, each).check_sizes()
         except CheckpointError as fault:
             return replace(info, fault=fault)
         return info
@@ -100,10 +101,7 @@ def _verify_file(
     """Read one tensor file through. Record its first problem, with all the tensors that are lost."""
     path, expected = checkpoint.path / name, checkpoint.manifest.files[name]
     reader = BlockReader(path, expected, checkpoint.manifest.block_size)
-    size, problem = -1, None
-    with contextlib.suppress(OSError):
-        # Opening a pipe would block.
-        size = path.stat().st_size if path.is_file() else -1
+    size, problem = -1 if (found := file_size(path)) is None else found, None
     if size != expected.size:
         problem = f"{path} is missing." if size < 0 else f"{path} has {size} bytes, and was saved with {expected.size}."
     lost: dict[str, None] = {}

@@ -12,13 +12,13 @@ from paddle_resume.core.pieces import Piece
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 
 
-def manifests_in(path: Path) -> list[Manifest]:
+def manifests_in(path: Path, *, pieces: bool = True) -> list[Manifest]:
     """Return the folder's own manifest, and those of other nodes whose folders were copied into it."""
-    own = manifest.read(path / names.MANIFEST)
+    own = manifest.read(path / names.MANIFEST, pieces=pieces)
     if own.node is None:
         return [own]
     beside = (each for each in sorted(path.glob("*.json")) if names.node_of(each.name) is not None)
-    found = (manifest.read(each) for each in beside if each.name != own.node.manifest_name)
+    found = (manifest.read(each, pieces=pieces) for each in beside if each.name != own.node.manifest_name)
     return [own, *(each for each in found if each.identity == own.identity)]
 
 
@@ -29,7 +29,8 @@ def joined(manifests: Sequence[Manifest], usable: Container[str] | None = None, 
     for stored in (stored for each in manifests for stored in each.pieces):
         if stored.file in files and (stored.piece not in pieces or stored.file in near):
             pieces[stored.piece] = stored
-    return replace(manifests[0], files=files, pieces=tuple(pieces.values()))
+    non_finite = next(filter(None, (each.non_finite for each in manifests)), ())
+    return replace(manifests[0], files=files, pieces=tuple(pieces.values()), non_finite=non_finite)
 
 
 def is_whole(content: Manifest, manifests: Sequence[Manifest]) -> bool:

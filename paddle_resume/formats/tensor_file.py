@@ -15,8 +15,11 @@ import numpy as np
 import xxhash
 
 from paddle_resume.core.manifest import BLOCK_SIZE, File, Stored, checksum
-from paddle_resume.core.pieces import ITEM_SIZES, Bytes, Piece
-from paddle_resume.errors import DamagedCheckpointError, SaveError
+from paddle_resume.core.pieces import ITEM_SIZES, MASTER, Bytes, Piece
+from paddle_resume.errors import DamagedCheckpointError, SaveError, read_failure
+
+# The bits of infinity in each type. Those of every NaN are higher, if the sign is left out.
+_INFINITY = {"F16": 0x7C00, "BF16": 0x7F80, "F32": 0x7F80_0000, "F64": 0x7FF0 << 48}
 
 
 class Payload(NamedTuple):
@@ -24,6 +27,25 @@ class Payload(NamedTuple):
 
     piece: Piece
     data: Callable[[], Bytes]
+    is_trained: bool = False  # if not, it may hold infinity or NaN by design, as a mask does
+
+
+class Written(NamedTuple):
+    """A tensor file that is on disk."""
+
+    file: File
+    pieces: list[Stored]
+    non_finite: list[str]  # the trained tensors that have diverged
+
+
+def _has_diverged(piece: Piece, data: Bytes) -> bool:
+    """Return True if a weight is not finite, or if other optimizer state holds NaN. An infinite moment does no harm."""
+    if piece.dtype not in _INFINITY or not data.size:
+        return False
+    width = ITEM_SIZES[piece.dtype]
+    # Comparing bits needs no temporary array, and is as fast for bfloat16 as for float32.
+    highest = max(int(data.view(f"i{width}").max()), int(data.view(f"u{width}").max()) - (1 << 8 * width - 1))
+    return highest >= _INFINITY[piece.dtype] + (piece.section == "optimizer" and piece.slot != MASTER)
 
 
 class _BlockWriter:
@@ -53,14 +75,14 @@ class _BlockWriter:
         return File(self._size, (*self._sums, *last))
 
 
-def write_tensors(path: Path, payloads: Sequence[Payload]) -> tuple[File, list[Stored]]:
-    """Write and fsync one new file. Return its size and checksums, and the place of each piece in it."""
+def write_tensors(path: Path, payloads: Sequence[Payload]) -> Written:
+    """Write and fsync one new file, and look for NaN on the way."""
     # Wide types first keep every tensor aligned for readers that map the file.
     payloads = sorted(payloads, key=lambda payload: -ITEM_SIZES[payload.piece.dtype])
     entries: dict[str, object] = {"__metadata__": {"format": "np"}}
     seen = Counter(list(entries))
     starts, end = [], 0
-    for piece, _ in payloads:
+    for piece, *_ in payloads:
         name = str(piece.key)
         seen[name] += 1
         starts.append(end)
@@ -71,17 +93,23 @@ def write_tensors(path: Path, payloads: Sequence[Payload]) -> tuple[File, list[S
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
 
+    non_finite: dict[str, None] = {}
     with path.open("xb") as file:
         writer = _BlockWriter(file)
         writer.write(memoryview(header))
-        for piece, fetch in payloads:
+        for piece, fetch, is_trained in payloads:
             data = fetch()
             if data.nbytes != piece.nbytes:
                 raise SaveError(f"{piece.key} changed from {piece.nbytes} to {data.nbytes} bytes during the save.")
-            writer.write(data.data)
+            for start in range(0, data.size, BLOCK_SIZE):
+                # A block is checked while hashing has it in the cache.
+                writer.write((block := data[start : start + BLOCK_SIZE]).data)
+                if is_trained and _has_diverged(piece, block):
+                    non_finite[str(piece.key)] = None
         written = writer.finish()
     places = zip(payloads, starts, strict=True)
-    return written, [Stored(payload.piece, path.name, len(header) + start) for payload, start in places]
+    stored = [Stored(payload.piece, path.name, len(header) + start) for payload, start in places]
+    return Written(written, stored, list(non_finite))
 
 
 def describe(path: Path, block_size: int = BLOCK_SIZE) -> File:
@@ -125,7 +153,7 @@ class BlockReader:
                         out[:count] = self._kept[skip : skip + count]
                     offset, out = offset + count, out[count:]
         except OSError as error:
-            raise DamagedCheckpointError(f"{self.path} cannot be read: {error.strerror}.") from error
+            raise read_failure(self.path, error) from error
 
     def _read_block(self, file: BinaryIO, index: int, out: Bytes) -> None:
         start = file.seek(index * self._block_size)

@@ -1,9 +1,14 @@
 """This module brings checkpoints from an object store onto the disk before a resume. Call it on all ranks."""
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+from paddle_resume.core import order
+from paddle_resume.core.history import ResumeNote
 from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.manifest import now
+from paddle_resume.core.user_input import Url
 from paddle_resume.errors import DamagedCheckpointError, MirrorError
 from paddle_resume.log import logger, warn_damaged
 from paddle_resume.manager.manager import CheckpointManager
@@ -17,7 +22,7 @@ DOWNLOADS = "downloaded"  # the folder in output_dir for a checkpoint that was a
 def catch_up(local: FolderStore, mirror: ObjectStore) -> None:
     """Download the mirror's newest intact checkpoint, unless the disk has one that is as new."""
     local.tidy()
-    held = local.list_checkpoints()
+    held = CheckpointManager(local).list_checkpoints()
     try:
         _catch_up(local, held, mirror)
     except LocalDiskError:
@@ -37,7 +42,12 @@ def catch_up(local: FolderStore, mirror: ObjectStore) -> None:
 
 
 def _catch_up(local: FolderStore, held: list[CheckpointInfo], mirror: ObjectStore) -> None:
-    manager, remote = CheckpointManager(local, mirror), CheckpointManager(mirror).candidates()
+    manager, remote = CheckpointManager(local, mirror), CheckpointManager(mirror).candidates(strict=not held)
+    note, own_note = mirror.read_resume_note(), local.read_resume_note()
+    if note and not own_note and order.is_pending(note, remote) and order.is_pending(note, held):
+        # A job went back on another disk. This one must follow, and not return to what that job abandoned.
+        local.write_resume_note(note)
+        held = [info for info in held if info.key == note.source]
 
     def take(info: CheckpointInfo) -> CheckpointInfo | None:
         if manager.store_of(info) is mirror:
@@ -51,13 +61,13 @@ def _catch_up(local: FolderStore, held: list[CheckpointInfo], mirror: ObjectStor
             logger.warning(f"{info.name} is not whole on the disks of this job. Looking in the mirror.")
         return None
 
-    if chosen := manager.choose(take, _interleave(held, remote)):
+    if chosen := manager.choose(take, _interleave([info for info in held if not info.non_finite], remote)):
         _fetch_best(chosen, remote, mirror, local)
 
 
 def _interleave(held: Sequence[CheckpointInfo], remote: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
     """Return the remote checkpoints, each after the local ones that are at least as new."""
-    # An upload may have been given a higher number than its save, and then all later saves count from there.
+    # The store may have raised an upload's sequence number. Local saves after that one rank at least as high.
     numbers = {save: info.sequence or 0 for info in reversed(remote) for save in (info.identity, info.joined_from)}
     waiting, number = [], 0
     for info in reversed(held):
@@ -85,10 +95,10 @@ def _fetch_best(
             warn_damaged(best.path, fault)
 
 
-def download(store: ObjectStore, parent: ObjectStore, run: FolderStore) -> Path:
+def download(store: ObjectStore, parent: ObjectStore, run: FolderStore, *, mirror: Url | None) -> Path:
     """Download the checkpoint that a URL stands for into the run's folder, and return its path.
 
-    The store may be somebody else's, so nothing is written there.
+    The store may be somebody else's, so nothing is written there. `mirror` is the one that this job uploads to.
     """
     selection = select_for_reading(store, parent)
     source, target = store if selection.is_run else parent, FolderStore(run.location / DOWNLOADS, run.coordinator)
@@ -100,8 +110,13 @@ def download(store: ObjectStore, parent: ObjectStore, run: FolderStore) -> Path:
 
     if (chosen := selection.choose(take)) is None:
         raise store.not_found()
-    _fetch_best(chosen, source.list_checkpoints(), source, target)
-    # What another disk downloaded for an earlier job must not pass for a part of what rank 0 has now.
+    remote = source.list_checkpoints()
+    _fetch_best(chosen, remote, source, target)
+    if source.location == mirror and remote[0].key != chosen.key:
+        # The run goes back within its mirror, so later saves must count as later than those that it abandons there.
+        history = remote[0].lineage.begin(uuid.uuid4().hex[:12], chosen.lineage)
+        run.write_resume_note(ResumeNote(history, now(), chosen.key, str(chosen.path), remote[0].key))
+    # Other disks may hold an earlier job's download of the same name, which the load would mix with this one.
     fresh, own = {info.name for info in target.list_checkpoints()}, FolderStore(target.location)
     with run.writing():
         for info in own.list_checkpoints() if run.disk.index and run.is_leader else ():

@@ -1,14 +1,21 @@
 """This module holds the rules for which checkpoints stay. They see only intact checkpoints, and do no I/O."""
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import PurePath
 from typing import Protocol
 
+from paddle_resume.core import names as file_names
 from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.user_input import parse_word
 from paddle_resume.errors import CheckpointError
 
 NEWEST = "newest"
+
+_Kept = str | os.PathLike[str] | int | None
+Keep = _Kept | Iterable[_Kept]
 
 
 class Rule(Protocol):
@@ -54,9 +61,9 @@ class KeepBest:
 
 @dataclass(frozen=True)
 class Retention:
-    """A checkpoint stays if it is within the limit, or if any rule keeps it. With neither, all stay."""
+    """A checkpoint stays if it is within the limit, is the newest finite one, or a rule keeps it."""
 
-    total_limit: int | None = None  # the last so many stay, and the newest is always one of them
+    total_limit: int | None = None  # the last so many stay; with neither a limit nor a rule, all do
     rules: Sequence[Rule] = ()
     pinned: Collection[str] = ()  # these names stay, and take a place within the limit unless a rule keeps them
 
@@ -64,7 +71,7 @@ class Retention:
     def from_options(
         cls,
         total_limit: int | None = None,
-        keep: Collection[str] = (),
+        keep: Keep = (),
         keep_every: int | None = None,
         keep_best: int | None = None,
     ) -> "Retention":
@@ -74,7 +81,7 @@ class Retention:
             if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
                 raise CheckpointError(f"{name} must be a positive whole number, or 0 for no such rule, not {value!r}.")
             rules += [rule(value)] if value else []
-        return cls(total_limit, rules, frozenset(keep))
+        return cls(total_limit, rules, _parse_keep(keep))
 
     @property
     def deletes(self) -> bool:
@@ -88,6 +95,23 @@ class Retention:
         by_rules = [(rule.reason, rule.keeps(newest_first)) for rule in self.rules]
         counted = {*names[:1], *set(names).intersection(self.pinned).difference(*(kept for _, kept in by_rules))}
         recent = [name for name in names if name not in counted][: max((self.total_limit or 0) - len(counted), 0)]
-        keepers = [(NEWEST, names[:1]), ("best", self.pinned), *by_rules]
+        finite = [info.name for info in newest_first if not info.non_finite][:1]
+        keepers = [
+            (NEWEST, names[:1]),
+            ("newest finite", set(finite) - set(names[:1])),
+            ("best", self.pinned),
+            *by_rules,
+        ]
         found = {name: ", ".join(dict.fromkeys(why for why, kept in keepers if name in kept)) for name in names}
         return {name: reason or "within the limit" for name, reason in found.items() if reason or name in recent}
+
+
+def _parse_keep(keep: Keep) -> frozenset[str]:
+    """Return the names of the checkpoints that `keep` means."""
+    names = set()
+    for each in keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]:
+        if not isinstance(each, str | os.PathLike | Integral | None):
+            raise CheckpointError(f"keep takes the names, paths or steps of checkpoints, not {each!r}.")
+        name = PurePath(parse_word(os.fspath(each) if isinstance(each, os.PathLike) else each)).name
+        names.add(file_names.checkpoint_name(int(name)) if name.isdecimal() else name)
+    return frozenset(names)

@@ -9,10 +9,10 @@ from typing import TypeVar
 from paddle_resume import formats
 from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.user_input import parse_path
-from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, listed
+from paddle_resume.errors import CheckpointNotFoundError, DamagedCheckpointError, UnreadableCheckpointError, listed
 from paddle_resume.formats.base import Meter, silent
 from paddle_resume.formats.checkpoint import Checkpoint
-from paddle_resume.manager.manager import CheckpointManager
+from paddle_resume.manager.manager import CheckpointManager, RotatedError
 from paddle_resume.storage.base import Store
 from paddle_resume.storage.folder import READER_ADVICE, FolderStore
 
@@ -33,19 +33,27 @@ class Selection:
             return self.manager.choose(attempt, self.candidates)
         return self.manager.try_one(attempt, self.candidates[0])
 
-    def newest(self, *, thorough: bool = False) -> CheckpointInfo:
-        """Return the checkpoint that a resume would take."""
-        if (info := self.choose(lambda each: self.manager.verify(each, thorough=thorough))) is None:
+    def newest(self, *, thorough: bool = False, listings: int = 5) -> CheckpointInfo:
+        """Return the checkpoint that a resume would take. Beside a job that rotates, that may take more `listings`."""
+        try:
+            info = self.choose(lambda each: self.manager.verify(each, thorough=thorough))
+        except RotatedError:
+            if not (self.is_run and listings > 1):
+                raise
+            again = Selection(self.manager, self.manager.candidates(strict=False))
+            return again.newest(thorough=thorough, listings=listings - 1)
+        if info is None:
             raise self.manager.store.not_found()
         return info
 
-    def find(self) -> CheckpointInfo:
+    def find(self, *, thorough: bool = False) -> CheckpointInfo:
         """Return the checkpoint that was named, whatever its state, or else the run's newest intact one."""
-        return self.newest() if self.is_run else self.candidates[0]
+        return self.newest(thorough=thorough) if self.is_run else self.candidates[0]
 
     def open(self, *, weights_only: bool = False) -> Checkpoint:
         """Open what `find` returns. With `weights_only`, optimizer state that cannot be resumed is no error."""
-        folder = self.manager.store.open(info := self.find())
+        # A download reads every byte anyway, so it may as well pass over a flipped bit.
+        folder = self.manager.store.open(info := self.find(thorough=self.manager.store.downloads))
         if (its_format := formats.detect(folder)) is None:
             raise DamagedCheckpointError(f"{info.fault} Pass another checkpoint.")
         return its_format.open(folder, weights_only=weights_only)
@@ -90,12 +98,14 @@ def select_for_resume(
     With `missing_ok`, a folder that holds no checkpoint gives no candidate. Call on all ranks.
     """
     path, manager, parent = store.location, CheckpointManager(store), store.at(store.location.parent)
-    named = parent.get(path.name)
+    named = parent.get(path.name, report=True)
+    if named and named.format is None and isinstance(named.fault, UnreadableCheckpointError):
+        raise named.fault
     if (missing_ok or not (named and named.has_manifest)) and (found := manager.candidates()):
         return ResumeSelection(manager, found, store=store)
     if not (named and named.has_manifest):
         with store.coordinator.together():
-            if store.looks_here:
+            if store.reads_own_folder:
                 _check_other_folder(store, named, weights_only=weights_only, missing_ok=missing_ok, hint=hint)
     if named and (named.has_manifest or not missing_ok):
         return ResumeSelection(CheckpointManager(parent), [named], is_run=False, store=parent)
@@ -114,7 +124,7 @@ def _check_other_folder(
     is_uncommitted = named is not None and named.format is None
     if is_uncommitted or not (named or missing_ok):
         raise CheckpointNotFoundError(f"{path} {store.explain_absence()}. {_suggest(path.parent, hint)}")
-    if named and named.weights_only and not (weights_only or missing_ok):
+    if named and store.exists() and not (weights_only or missing_ok or formats.has_more_than_weights(path)):
         raise formats.only_weights(path)
 
 
@@ -139,6 +149,10 @@ def select_for_reading(store: Store, parent: Store, meter: Meter = silent) -> Se
     """Return what the store's location stands for to a reader, who changes nothing there."""
     if named := find_named(store, parent):
         return Selection(CheckpointManager(parent, read_only=True, meter=meter), [named], is_run=False)
+    return select_run(store, meter)
+
+
+def select_run(store: Store, meter: Meter = silent) -> Selection:
     manager = CheckpointManager(store, read_only=True, meter=meter)
     return Selection(manager, manager.candidates())
 
@@ -153,5 +167,6 @@ def get_last_checkpoint(
     `signal_folder` and `uc_async_save` are accepted as by PaddleNLP's function, and not needed.
     """
     manager = CheckpointManager(FolderStore(parse_path(folder)))
-    selection = Selection(manager, manager.candidates())
+    # Scripts call this even when they are then given a path, so it must not refuse on their behalf.
+    selection = Selection(manager, manager.candidates(strict=False))
     return str(selection.newest(thorough=verify).path) if selection.candidates else None

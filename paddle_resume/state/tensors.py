@@ -49,6 +49,7 @@ class LiveTensor(NamedTuple):
     piece: Piece
     tensor: paddle.Tensor
     may_drift: bool  # replicas of it may come to differ, so each save compares them
+    is_trained: bool = False  # it is a weight that the optimizer changes
 
 
 def is_small(piece: Piece) -> bool:

@@ -24,8 +24,9 @@ def locate_weight(name: str, parameter: paddle.Tensor, place: Place, sharding: S
         raise UnsupportedError(f"{name} has no value yet. Initialise the model before saving or loading.")
     piece = place.piece("model", code_of(tensor, name), span=member.span)
     if member.span is None:
-        return LiveTensor(piece, tensor, is_small(piece) or not is_parameter(tensor))
-    return LiveTensor(piece, view_piece(tensor, member.offset, piece) if piece.nbytes else tensor, is_small(piece))
+        return LiveTensor(piece, tensor, is_small(piece) or not is_parameter(tensor), not parameter.stop_gradient)
+    view = view_piece(tensor, member.offset, piece) if piece.nbytes else tensor
+    return LiveTensor(piece, view, is_small(piece), not parameter.stop_gradient)
 
 
 class ExtraModel:
@@ -75,7 +76,7 @@ class AdapterBase:
         is_fresh = not self._known
         for name in base.keys() - self._known.keys():
             place = self._places.of(name, base[name])
-            piece, shard, _ = locate_weight(name, base[name], place, self._sharding)
+            piece, shard, *_ = locate_weight(name, base[name], place, self._sharding)
             hashed = digest([shard] if piece.nbytes else [])
             self._known[name] = str(piece.key), [list(piece.shape), place.shard(piece.span), hashed]
         description = dict(self._known[name] for name in base)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddle_resume import formats
+from paddle_resume.core.history import ResumeNote
 from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.manifest import Manifest
 from paddle_resume.core.user_input import Location
@@ -34,10 +35,12 @@ class Store(ABC):
     All ranks of the coordinator must call the methods that list, get or check a checkpoint. The others talk to no rank.
     """
 
-    # Set if a job may restart without seeing this store, and so go back further than it had to.
+    # If set, rotation spares steps above the newest save's. A job that could not reach the store may be behind it.
     keeps_later_steps = False
     # Set if the store keeps a checkpoint in several parts, one of which may make up for damage in another.
     has_replicas = False
+    # Set if `open` copies every byte to the local disk.
+    downloads = False
 
     def __init__(self, location: Location, coordinator: Coordinator = ALONE) -> None:
         self.location = location
@@ -45,14 +48,18 @@ class Store(ABC):
 
     @abstractmethod
     def list_checkpoints(self, *, report: bool = False) -> list[CheckpointInfo]:
-        """Return the committed checkpoints, damaged ones included, with the last one saved first.
+        """Return the committed checkpoints, damaged ones included, in the order of `core.order.newest_first`.
 
+        Each `path` is directly under `location`, and each `name` is checkpoint-N. The store sets `damage_noted`.
         With `report`, also warn of saves that did not finish, and raise if a resume must not go on from this list.
         """
 
     @abstractmethod
     def open(self, info: CheckpointInfo, *, tensors: bool = True) -> Path:
-        """Return a local folder with the checkpoint's files. Without `tensors`, only their sizes need be right."""
+        """Return a local folder with the checkpoint's files, which lasts until `close`. Damage is no reason to raise.
+
+        Without `tensors`, only the manifest and trainer_state.json must be real. Other files need only their sizes.
+        """
 
     @abstractmethod
     def begin(self, name: str) -> Staging:
@@ -60,7 +67,11 @@ class Store(ABC):
 
     @abstractmethod
     def commit(self, staging: Staging, manifest: Manifest) -> Location:
-        """Make the staged files a checkpoint, and return its path. A kill must leave it or its namesake whole."""
+        """Add the manifest to the staged files, make them a checkpoint, and return its path.
+
+        A kill must leave either the new checkpoint or the earlier one of that name whole. A damage note of the
+        earlier one does not pass to the new one.
+        """
 
     @abstractmethod
     def abort(self, staging: Staging) -> None:
@@ -91,6 +102,10 @@ class Store(ABC):
         """Return False if the checkpoint needs files that were saved on a node which this store cannot reach."""
         return True
 
+    def read_resume_note(self) -> ResumeNote | None:
+        """Return the note that a job left when it went back, if the store keeps one. Call this after a listing."""
+        return None
+
     def list_unfinished(self) -> list[CheckpointInfo]:
         """Return the folders that have a checkpoint's name but no commit, as far as the store shows them."""
         return []
@@ -102,7 +117,7 @@ class Store(ABC):
         """Return the error for a reader who finds no checkpoint here."""
         return CheckpointNotFoundError(f"{self.location} holds no checkpoint.")
 
-    def locked(self, advice: str) -> contextlib.AbstractContextManager[None]:
+    def locked(self, advice: str) -> contextlib.AbstractContextManager[object]:
         """Keep other jobs out, if the store has locks. `advice` ends the error if another job holds the lock."""
         return contextlib.nullcontext()
 

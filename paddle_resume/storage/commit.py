@@ -95,8 +95,10 @@ def commit(
         _retire(old, target)
 
 
-def confirm(target: Path) -> None:
-    """Record that every node has committed its folder of this save."""
+def confirm(target: Path, non_finite: Collection[str] = ()) -> None:
+    """Record that every node has committed its folder of this save, and what is `non_finite` only on other nodes."""
+    if non_finite:
+        write_durably(target / names.NOT_FINITE, "\n".join(non_finite).encode(errors="replace"))
     (target / names.UNCONFIRMED).unlink()
     fsync(target)
 
@@ -224,7 +226,7 @@ def _clear_pending(folder: Path) -> None:
     """Remove the files of a save that was not committed. Files that a script put there stay."""
     with contextlib.suppress(CheckpointError):
         content = manifest.read(folder / names.PENDING_MANIFEST)
-        of_node = (names.UNCONFIRMED, content.node.manifest_name) if content.node else ()
+        of_node = (names.UNCONFIRMED, names.NOT_FINITE, content.node.manifest_name) if content.node else ()
         for name in {*content.files, *content.side_files, *of_node}.intersection(os.listdir(folder)):
             (folder / name).unlink()
     (folder / names.PENDING_MANIFEST).unlink()

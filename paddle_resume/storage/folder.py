@@ -2,30 +2,38 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from paddle_resume import formats
-from paddle_resume.core import names
+from paddle_resume.core import names, order
+from paddle_resume.core.history import History, ResumeNote, length, merge
 from paddle_resume.core.info import CheckpointInfo
-from paddle_resume.core.manifest import Manifest, Node
+from paddle_resume.core.manifest import Manifest, Node, checksum, now
 from paddle_resume.distributed.coordinator import ALONE, Coordinator
-from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, SaveError, listed
+from paddle_resume.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    SaveError,
+    UnreadableCheckpointError,
+    listed,
+    read_failure,
+)
 from paddle_resume.formats import nodes
-from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.formats.checkpoint import Checkpoint, check_link
 from paddle_resume.formats.tensor_file import Payload
 from paddle_resume.log import logger, warn_damaged
 from paddle_resume.storage import commit, lock, receipts
 from paddle_resume.storage.base import Staging, Store
-from paddle_resume.storage.inventory import Inventory, Part, newest_first
+from paddle_resume.storage.inventory import Inventory, Part, key_of
 
-T = TypeVar("T")
-
+_LOCK_ADVICE = "Stop it, or use another output_dir."
 READER_ADVICE = "Pass the folder of a checkpoint or of a run."
 
 
@@ -39,7 +47,7 @@ class Disk:
 
 
 class FolderStore(Store):
-    """A run's folder on one file system. A job calls `claim` and `recover` before it saves."""
+    """A run's folder on one file system. A job calls `claim`, `recover` and `start_from` before it saves."""
 
     location: Path
     shares_disk = True  # all ranks must see the same folder
@@ -49,6 +57,9 @@ class FolderStore(Store):
         self.disk = Disk(tuple(range(coordinator.world_size())))
         self.sequence = 0  # the highest sequence number that is taken
         self.origins: tuple[str, ...] = ()
+        self.history = History("", {}, {})  # of this job's last save
+        self._lock: Path | None = None
+        self._lock_was_lost = False
         self._deletes_in_background = deletes_in_background
         self._begun_by_stock: set[Path] = set()
 
@@ -61,8 +72,8 @@ class FolderStore(Store):
         return FolderStore(self.location, deletes_in_background=True)
 
     @property
-    def looks_here(self) -> bool:
-        """Whether this rank must look at the folder itself, and cannot leave that to rank 0."""
+    def reads_own_folder(self) -> bool:
+        """Whether this rank must read the folder itself, and cannot leave that to rank 0."""
         return not self.shares_disk or self.coordinator.rank() == 0
 
     @property
@@ -74,7 +85,7 @@ class FolderStore(Store):
     def list_checkpoints(self, *, report: bool = False) -> list[CheckpointInfo]:
         return self.coordinator.from_first(lambda: self._scan(report=report))
 
-    def get(self, name: str) -> CheckpointInfo | None:
+    def get(self, name: str, *, report: bool = False) -> CheckpointInfo | None:
         """Return what the folder `name` holds, even if a run would not list it, such as plain weights."""
         info = self.coordinator.from_first(lambda: describe(self.location / name))
         return info if info.format or info.fault else None
@@ -84,21 +95,42 @@ class FolderStore(Store):
         return [describe(path) for path in paths if not is_committed(path)]
 
     def _scan(self, *, report: bool = False) -> list[CheckpointInfo]:
-        paths = list(filter(is_committed, numbered_folders(self.location)))
+        check_link(self.location)
+        paths = [path for path in numbered_folders(self.location) if is_committed(path) or _is_dangling(path)]
         for path in (self.location / name for name in formats.list_folder(self.location)):
             # After a kill in the middle of a replacement, the old checkpoint is still the committed one.
-            if (original := names.original(path)) != path and not formats.NATIVE.is_committed(original):
+            if (
+                (original := names.original(path)) != path
+                and is_committed(path)
+                and not formats.NATIVE.is_committed(original)
+            ):
                 paths.append(path)
-        found = newest_first(map(describe, paths))
+        # A job may rotate a checkpoint away while this looks at it.
+        found = order.newest_first(info for info in map(describe, paths) if os.path.lexists(self.open(info)))
         if report:
-            self._report_unfinished_stock(max((info.step or 0 for info in found), default=-1))
+            self._report_unfinished(max((info.step or 0 for info in found), default=-1))
         return found
 
-    def _report_unfinished_stock(self, reached: int) -> None:
+    def _report_unfinished(self, reached: int) -> None:
         for path, step in numbered_folders(self.location).items():
-            if step > reached and formats.STOCK.was_begun(path) and not is_committed(path):
+            if step <= reached or is_committed(path):
+                continue
+            if formats.STOCK.was_begun(path):
                 formats.refuse_paddleformers(path)
                 warn_damaged(path, f"{path} has no trainer_state.json: its save did not finish.")
+            elif (files := formats.list_folder(path)) and names.PENDING_MANIFEST not in files:
+                logger.warning(f"{path} is passed over. It has no manifest, so its save or its copy did not finish.")
+
+    def read_resume_note(self) -> ResumeNote | None:
+        notes = self.coordinator.gathered(lambda: self._read_own_note() if self.reads_own_folder else None)
+        return max(filter(None, notes), key=lambda note: (length(note.history.seen), note.written_at), default=None)
+
+    def _read_own_note(self) -> ResumeNote | None:
+        path = self.location / names.RESUME_NOTE
+        try:
+            return ResumeNote.decode(path.read_bytes(), path) if os.path.isfile(path) else None
+        except OSError as error:
+            raise read_failure(path, error) from error
 
     def exists(self) -> bool:
         return os.path.isdir(self.location)
@@ -120,7 +152,8 @@ class FolderStore(Store):
     # Reading.
 
     def open(self, info: CheckpointInfo, *, tensors: bool = True) -> Path:
-        return self.location / info.path.name
+        # On a shared disk, this is the path that rank 0 found, whatever path this rank was given.
+        return Path(str(info.path))
 
     def is_whole(self, info: CheckpointInfo) -> bool:
         return not info.node or self.coordinator.from_first(lambda: nodes.stands_alone(self.open(info)))
@@ -134,19 +167,16 @@ class FolderStore(Store):
                 "--save_on_each_node true, with which ranks get it from each other."
             )
 
-    def read(self, info: CheckpointInfo, use: Callable[[Checkpoint], T], *, check_first: bool) -> T:
-        """Open a checkpoint that has a manifest on every rank, and return what `use` makes of it. Call on all ranks.
-
-        Bytes are checked as they are read. With `check_first`, they are all checked before `use` is called, too.
-        """
+    def open_on_all_ranks(self, info: CheckpointInfo, *, check_bytes: bool) -> Checkpoint:
+        """Open a checkpoint that has a manifest. With `check_bytes`, read it through first. Call on all ranks."""
         self.check_visible(info)
         with self.coordinator.together():
             checkpoint = Checkpoint(self.open(info))
             if self.coordinator.rank() == 0:
                 checkpoint.check_sizes()
-                if check_first:
+                if check_bytes:
                     checkpoint.check_bytes()
-        return use(checkpoint)
+        return checkpoint
 
     def note_damage(self, info: CheckpointInfo, fault: DamagedCheckpointError | None) -> None:
         if self.coordinator.rank() == 0 and not info.weights_only:
@@ -157,7 +187,7 @@ class FolderStore(Store):
 
     # Saving.
 
-    def locked(self, advice: str = "Stop it, or use another output_dir.") -> contextlib.AbstractContextManager[None]:
+    def locked(self, advice: str = _LOCK_ADVICE) -> contextlib.AbstractContextManager[Path]:
         return lock.locked(self.location, advice)
 
     @contextlib.contextmanager
@@ -199,16 +229,30 @@ class FolderStore(Store):
         try:
             with self.writing():
                 if rank == left[0]:
-                    locks.enter_context(self.locked())
+                    self._lock = locks.enter_context(self.locked())
+                    locks.callback(setattr, self, "_lock", None)
                     probe = commit.new_staging(self.location)
             folder = self.location / str(self.coordinator.gather(probe and probe.name)[left[0]])
             with self.writing():
-                if sees := rank in left and folder.is_dir():
+                if sees := rank in left and _is_visible(folder):
                     (folder / str(rank)).touch()
-            return tuple(each for each, saw in enumerate(self.coordinator.gather(sees)) if saw)
+            seeing = tuple(each for each, saw in enumerate(self.coordinator.gather(sees)) if saw)
+            with self.coordinator.together():
+                if probe:
+                    self._check_rename(probe)
+            return seeing
         finally:
             if probe:
-                commit.discard(probe)
+                shutil.rmtree(probe, ignore_errors=True)
+
+    def _check_rename(self, probe: Path) -> None:
+        try:
+            commit.delete(probe)
+        except OSError as error:
+            raise SaveError(
+                f"The file system of {self.location} cannot rename a folder that holds files, which a commit needs: "
+                f"{error}. If it is a mounted bucket, save to a disk, and pass the bucket as --checkpoint_mirror."
+            ) from error
 
     def recover(self) -> None:
         """Finish or take back a save that a kill cut short, and clear away what it left. Call on all ranks."""
@@ -221,11 +265,14 @@ class FolderStore(Store):
         self.sequence = max((part.info.sequence or 0 for part in parts), default=0)
         known = {origin for part in parts for origin in part.info.origins}
         self.origins = tuple(sorted(known)) or (ranks.gather(uuid.uuid4().hex[:16])[0],)
-        inventory = Inventory(parts)
+        inventory, note = Inventory(parts), self.read_resume_note()
+        # Saves whose order with the last one is not known stay unseen, so that rotation never deletes them.
+        seen = next((info.history.seen for info in inventory.list_saves() if info.history), {})
+        self.history = History("", merge(seen, note.history.seen if note else {}), {}, _folder_id(self.location))
         with self.writing():
             for info in (part.info for part in own if part.is_unconfirmed):
                 if inventory.is_committed(info):
-                    commit.confirm(self.open(info))
+                    commit.confirm(self.open(info), () if info.non_finite else inventory.non_finite(key_of(info)))
                 else:
                     logger.info(f"Removing {info.path}, which not every node committed.")
                     commit.take_back(self.open(info))
@@ -233,6 +280,31 @@ class FolderStore(Store):
             if self.is_leader:
                 commit.tidy(self.location)
                 self._begun_by_stock.update(filter(formats.STOCK.was_begun, numbered_folders(self.location)))
+
+    def start_from(self, lineage: History | None) -> None:
+        """Make later saves descend from a loaded checkpoint, or from nothing. Call on all ranks, after `recover`."""
+        self.history = self.history.begin(self.coordinator.gather(uuid.uuid4().hex[:12])[0], lineage)
+
+    def note_resume(self, source: CheckpointInfo) -> None:
+        """Leave a note for "auto" if the user chose `source` over the newest checkpoint. Call on all ranks."""
+        newest = next((info.key for info in self.list_checkpoints()), "")
+        if self.read_resume_note() or newest != source.key:
+            path = os.path.abspath(self.open(source))
+            self.write_resume_note(ResumeNote(self.history, now(), source.key, path, newest))
+
+    def write_resume_note(self, note: ResumeNote) -> None:
+        """Put the note into the folder of every disk. Call on all ranks."""
+        with self.writing():
+            if self.is_leader:
+                with commit.scratch(self.location) as folder:
+                    commit.write_durably(folder / names.RESUME_NOTE, note.encode())
+                    (folder / names.RESUME_NOTE).replace(self.location / names.RESUME_NOTE)
+                commit.fsync(self.location)
+
+    def drop_obsolete_note(self) -> None:
+        with contextlib.suppress(OSError, CheckpointError):
+            if (note := self._read_own_note()) and order.is_obsolete(note, self._scan()):
+                (self.location / names.RESUME_NOTE).unlink()
 
     def tidy(self) -> None:
         """Clear away what a killed save or download left on rank 0's disk. Call on all ranks."""
@@ -242,9 +314,20 @@ class FolderStore(Store):
 
     def begin(self, name: str) -> Staging:
         target = self.location / name
+        self._check_still_ours()
         if os.path.lexists(target) and not target.is_dir():
             raise SaveError(f"{target} is in the way, and is not a folder. Move it away.")
         return self.stage_in(commit.new_staging(self.location), name)
+
+    def _check_still_ours(self) -> None:
+        """Raise if the folder was moved away or lost its lock, and another job has taken the name since."""
+        advice = "This job's folder or its lock was moved or deleted, so it saves nothing more. Stop one of the two."
+        if self._lock and (self._lock.parent != self.location.resolve() or lock.renew(self._lock, advice)):
+            self._lock_was_lost = True
+        if self._lock_was_lost:
+            newest = next((info for info in self._scan() if info.history), None)
+            if newest and not self.history.has_seen(newest.lineage):
+                raise SaveError(f"Another job has saved {newest.path}. {advice}")
 
     def stage_in(self, folder: Path, name: str) -> Staging:
         """Return `folder` as the staging folder of the checkpoint `name`, with what is in that checkpoint's way."""
@@ -255,12 +338,18 @@ class FolderStore(Store):
         stale = frozenset(formats.list_folder(target))
         return Staging(folder, name, stale, over_stock, replaces=over_stock or formats.NATIVE.is_committed(target))
 
-    def place(self, draft: Manifest, save: str, pieces: int) -> Manifest:
-        """Return the manifest with its place in the run. `save` names the save on all disks, and has `pieces`."""
+    def count_save(self, taken: int = 0) -> None:
+        """Give the next save its numbers, with a sequence number above `taken`. Every rank calls this for each save."""
+        self.sequence = max(self.sequence, taken) + 1
+        self.history = self.history.next_save()
+
+    def add_history(self, draft: Manifest, save: str, pieces: int) -> Manifest:
+        """Return the manifest with its place in the run. On several disks, add the save's id and count of pieces."""
         stock = filter(formats.STOCK.is_committed, numbered_folders(self.location))
         return msgspec.structs.replace(
             draft,
             sequence=self.sequence,
+            history=self.history,
             origins=self.origins,
             after_stock=tuple(map(formats.STOCK.fingerprint, stock)),
             node=None if self.commit_is_final else Node(save, self.disk.index, self.disk.count, pieces),
@@ -279,8 +368,7 @@ class FolderStore(Store):
 
     def commit(self, staging: Staging, manifest: Manifest) -> Path:
         target = self.location / staging.name
-        is_damaged = formats.NATIVE.is_committed(target) and not describe(target).is_intact
-        keep_as = names.STOCK if staging.over_stock else names.DAMAGED if is_damaged else None
+        keep_as = names.STOCK if staging.over_stock else _keep_as(target, manifest)
         commit.commit(staging.folder, target, manifest, stale=staging.stale, keep_as=keep_as)
         return target
 
@@ -300,6 +388,33 @@ class FolderStore(Store):
         (commit.delete_in_background if self._deletes_in_background else commit.delete)(self.open(info))
 
 
+def _keep_as(target: Path, manifest: Manifest) -> str | None:
+    """Return the prefix with which a checkpoint of ours makes way for a new save, or None if it may be deleted."""
+    if not formats.NATIVE.is_committed(target):
+        return None
+    old, new = describe(target), CheckpointInfo.from_manifest(target, target.name, manifest)
+    if old.damage_noted or isinstance(old.fault, DamagedCheckpointError):
+        return names.DAMAGED
+    is_worse = new.non_finite and not old.non_finite
+    return names.OTHER if old.fault or old.is_renamed or is_worse or not new.has_seen(old) else None
+
+
+def _folder_id(path: Path) -> str:
+    return checksum(os.fsencode(os.path.realpath(path)))
+
+
+def _is_dangling(path: Path) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
+
+
+def _is_visible(folder: Path) -> bool:
+    """Return True if this rank sees the folder. NFS remembers that a name was absent until its parent is listed."""
+    for parent in () if os.path.isdir(folder) else reversed(folder.absolute().parents):
+        with contextlib.suppress(OSError):
+            os.listdir(parent)
+    return folder.is_dir()
+
+
 def numbered_folders(run: Path) -> dict[Path, int]:
     """Return every checkpoint-N in `run` with its step, whoever wrote it, lowest first."""
     steps = {run / name: step for name in formats.list_folder(run) if (step := names.step_of(name)) is not None}
@@ -312,7 +427,16 @@ def is_committed(folder: Path) -> bool:
 
 def describe(folder: Path) -> CheckpointInfo:
     """Return what the folder's format says of it, with what only the file system knows."""
-    info = formats.describe(folder)
+    try:
+        check_link(folder)
+        info = formats.describe(folder)
+    except UnreadableCheckpointError as fault:
+        info = CheckpointInfo(folder, folder.name, step=names.step_of(folder.name), fault=fault)
+    with contextlib.suppress(OSError):
+        if info.node and not info.non_finite and (folder / names.NOT_FINITE).is_file():
+            info = replace(
+                info, non_finite=tuple((folder / names.NOT_FINITE).read_text(errors="replace").split()) or ("a tensor",)
+            )
     if info.format is None and names.PENDING_MANIFEST in formats.list_folder(folder):
         info = replace(info, fault=DamagedCheckpointError(f"{folder} is a save that was never committed."))
     # The stock Trainer writes the weights first, so under a checkpoint's name they are the start of a save.
@@ -323,6 +447,7 @@ def describe(folder: Path) -> CheckpointInfo:
         weights_only=weights_only,
         damage_noted=os.path.lexists(folder / names.DAMAGE_NOTE),
         is_link=os.path.islink(folder),
+        saved_here=bool(info.history and info.history.folder == _folder_id(folder.parent)),
     )
 
 

@@ -1,44 +1,17 @@
-"""This module orders the checkpoints that one or several disks hold, and tells which saves are committed."""
+"""This module groups the folders that several disks hold by save, and tells which saves are committed."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from paddle_resume import formats
 from paddle_resume.core import names
 from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.order import newest_first
 from paddle_resume.formats import nodes
-
-
-def newest_first(found: Iterable[CheckpointInfo]) -> list[CheckpointInfo]:
-    """Order by sequence number. Stock checkpoints have none, and are put in by their step."""
-    found = list(found)
-    stock = sorted((info for info in found if not info.has_manifest), key=_stock_order, reverse=True)
-    ordered = []
-    for info in sorted((info for info in found if info.has_manifest), key=_native_order, reverse=True):
-        ordered += [other for other in stock if _came_after(other, info)]
-        stock = [other for other in stock if not _came_after(other, info)]
-        ordered.append(info)
-    return ordered + stock
-
-
-def _stock_order(info: CheckpointInfo) -> tuple[int, bool]:
-    return info.step or 0, not info.is_renamed
-
-
-def _native_order(info: CheckpointInfo) -> tuple[int, bool, bool]:
-    # A download has the same number as the nodes' folders that it stands in for, and needs none of them.
-    return info.sequence or 0, not info.is_renamed, not info.node
-
-
-def _came_after(stock: CheckpointInfo, native: CheckpointInfo) -> bool:
-    """Return True if the stock checkpoint got further than ours, and was not there yet when ours was saved.
-
-    A higher step alone proves nothing after going back, and a new folder alone may be an old one from a backup.
-    """
-    return (stock.step or 0) > (native.step or 0) and stock.fingerprint not in native.after_stock
 
 
 def key_of(info: CheckpointInfo) -> str:
@@ -79,9 +52,18 @@ class Inventory:
         count = info.node.count if info.node else 1
         return not all(part.needs_others for part in parts) or present.issuperset(range(count))
 
+    def non_finite(self, key: str) -> tuple[str, ...]:
+        """Return tensors that are not finite in any part of a save."""
+        return next(filter(None, (part.info.non_finite for part in self._saves[key])), ())
+
     def list_saves(self) -> list[CheckpointInfo]:
         """Return one folder of each save, committed or not, newest first."""
-        saves = [min((part.info for part in parts), key=lambda info: info.is_renamed) for parts in self._saves.values()]
+        saves = [
+            replace(
+                min((part.info for part in parts), key=lambda info: info.is_renamed), non_finite=self.non_finite(key)
+            )
+            for key, parts in self._saves.items()
+        ]
         # A folder without a readable manifest is taken for a part of the save that has its name on another disk.
         known = {part.info.name for parts in self._saves.values() for part in parts if part.info.identity}
         return newest_first(info for info in saves if info.identity or not info.has_manifest or info.name not in known)

@@ -16,6 +16,8 @@ from paddle_resume.log import logger
 
 # A scheduler may start the next job while the last one is still dying.
 PATIENCE_SECONDS = 5.0
+# An NFS 4 server keeps the lock of a machine that was lost until its lease ends, by default after 90 seconds.
+LEASE_SECONDS = 120.0
 
 # Nested holders in one process share the first one's descriptor.
 _holders: Counter[Path] = Counter()
@@ -33,25 +35,47 @@ os.register_at_fork(after_in_child=_forget)
 
 
 @contextlib.contextmanager
-def locked(run: Path, advice: str) -> Iterator[None]:
-    """Hold the lock, which ends with the process. It is a flock, since reading the file would end a POSIX lock."""
+def locked(run: Path, advice: str) -> Iterator[Path]:
+    """Hold the lock, and yield its file. It is a flock, since reading the file would end a POSIX lock."""
     run.mkdir(parents=True, exist_ok=True)
     path = run.resolve() / names.LOCK
     if path not in _descriptors:
         _descriptors[path] = _acquire(path, advice)
     _holders[path] += 1
     try:
-        yield
+        yield path
     finally:
         _holders[path] -= 1
         if not _holders[path] and path in _descriptors:
+            # After a move of the folder, the file of that name is another job's.
             with contextlib.suppress(OSError):
-                path.unlink()
+                if _is_ours(path, _descriptors[path]):
+                    path.unlink()
             os.close(_descriptors.pop(path))
 
 
+def renew(path: Path, advice: str) -> bool:
+    """Take a lock again if its file was moved or deleted, and return True if that was needed."""
+    if _is_ours(path, _descriptors[path]):
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):
+        fcntl.flock(_descriptors[path], fcntl.LOCK_UN)
+    descriptor = _acquire(path, advice)
+    os.close(_descriptors[path])
+    _descriptors[path] = descriptor
+    return True
+
+
+def _is_ours(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:  # On NFS, the descriptor of a deleted file is stale.
+        return False
+
+
 def _acquire(path: Path, advice: str) -> int:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    started, has_warned = time.monotonic(), False
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
@@ -59,8 +83,15 @@ def _acquire(path: Path, advice: str) -> int:
         except (BlockingIOError, PermissionError):
             holder = os.read(descriptor, 200).decode(errors="replace")
             os.close(descriptor)
-            if time.monotonic() > deadline:
-                raise SaveError(f"Another job ({holder!r}) is saving to {path.parent}. {advice}") from None
+            is_remote = bool(holder) and not holder.endswith(f" on {socket.gethostname()}")
+            if (waited := time.monotonic() - started) > (LEASE_SECONDS if is_remote else PATIENCE_SECONDS):
+                raise SaveError(
+                    f"Another job ({holder!r}) is saving to {path.parent}. {advice} If you are sure that its machine "
+                    f"is gone, delete {path}."
+                ) from None
+            if waited > PATIENCE_SECONDS and not has_warned:
+                has_warned = True
+                logger.warning(f"{holder!r} holds {path}. Waiting up to {LEASE_SECONDS:g} s, in case it was lost.")
             time.sleep(0.1)
             continue
         except OSError as error:
@@ -68,12 +99,16 @@ def _acquire(path: Path, advice: str) -> int:
                 os.close(descriptor)
                 raise
             logger.warning(f"The file system of {path.parent} has no locks, so a second job there would go unnoticed.")
-            return descriptor
+            return _sign(descriptor)
         # The last holder may have removed the file between our opening and locking it.
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), path.stat()):
-                with contextlib.suppress(OSError):
-                    os.ftruncate(descriptor, 0)
-                    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-                return descriptor
+                return _sign(descriptor)
         os.close(descriptor)
+
+
+def _sign(descriptor: int) -> int:
+    with contextlib.suppress(OSError):
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+    return descriptor

@@ -4,11 +4,13 @@ Each node commits its folder by itself. Only when all have done so does any node
 """
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+
+from msgspec.structs import replace as replace_fields
 
 from paddle_resume import formats
 from paddle_resume.core import names
@@ -23,22 +25,22 @@ from paddle_resume.storage.base import Staging
 from paddle_resume.storage.folder import FolderStore, describe, write_damage_note
 from paddle_resume.storage.inventory import Inventory, Part, find_unrelated_runs, key_of
 
-T = TypeVar("T")
-
 
 class NodeStore(FolderStore):
     """The folders of all nodes, seen as one store. The `path` of a checkpoint is where this rank holds its part."""
 
     shares_disk = False
     has_replicas = True
-    _last_commit: tuple[Staging, str | None] | None = None  # with the identity of its save
+    _last_commit: tuple[Staging, Manifest] | None = None
 
     def list_checkpoints(self, *, report: bool = False) -> list[CheckpointInfo]:
         return self._merge(lambda: self._scan(report=report), report=report)
 
-    def get(self, name: str) -> CheckpointInfo | None:
-        saves = self._merge(lambda: [info for info in [describe(self.location / name)] if info.format], report=False)
-        return saves[0] if saves else None
+    def get(self, name: str, *, report: bool = False) -> CheckpointInfo | None:
+        def look() -> list[CheckpointInfo]:
+            return [info for info in [describe(self.location / name)] if info.format or info.is_link]
+
+        return next(iter(self._merge(look, report=report)), None)
 
     def _merge(self, look: Callable[[], Iterable[CheckpointInfo]], *, report: bool) -> list[CheckpointInfo]:
         """Return the committed saves among the folders that `look` finds on each rank."""
@@ -78,7 +80,7 @@ class NodeStore(FolderStore):
     def is_whole(self, info: CheckpointInfo) -> bool:
         try:
             if info.has_manifest:
-                self._open_spread(info)
+                self.open_on_all_ranks(info)
         except CheckpointError:
             return False
         return True
@@ -89,7 +91,7 @@ class NodeStore(FolderStore):
         # Each disk is read once. Damage leaves a note there, which makes every rank of that disk look closely.
         path, key = self.open(info), key_of(info)
         self.coordinator.run_long(lambda: node_contents.check_own_part(path, key), here=self.is_leader)
-        self._open_spread(info)
+        self.open_on_all_ranks(info)
         return None
 
     def check_visible(self, info: CheckpointInfo) -> None:
@@ -102,16 +104,8 @@ class NodeStore(FolderStore):
                 "0. Put the files of all nodes into one folder, at the same path on each node, and pass that."
             )
 
-    def read(self, info: CheckpointInfo, use: Callable[[Checkpoint], T], *, check_first: bool) -> T:
-        if not check_first:
-            checkpoint = self._open_spread(info)
-            # The damage may be in pieces that another node has too, so there is a second attempt.
-            with contextlib.suppress(DamagedCheckpointError):
-                return use(checkpoint)
-        return use(self._open_spread(info, thoroughly=True))
-
-    def _open_spread(self, info: CheckpointInfo, *, thoroughly: bool = False) -> Checkpoint:
-        return node_contents.open_spread(self.open(info), key_of(info), self.coordinator, thoroughly=thoroughly)
+    def open_on_all_ranks(self, info: CheckpointInfo, *, check_bytes: bool = False) -> Checkpoint:
+        return node_contents.open_spread(self.open(info), key_of(info), self.coordinator, thoroughly=check_bytes)
 
     def note_damage(self, info: CheckpointInfo, fault: DamagedCheckpointError | None) -> None:
         # With a manifest, each node has noted the damage in its own part. A part that is only away is not damaged.
@@ -125,13 +119,17 @@ class NodeStore(FolderStore):
             write_damage_note(self.open(info), fault)
 
     def commit(self, staging: Staging, manifest: Manifest) -> Path:
-        self._last_commit = staging, manifest.node.save if manifest.node else None
+        self._last_commit = staging, replace_fields(manifest, pieces=())
         return super().commit(staging, manifest)
 
     def confirm(self, name: str) -> bool:
         # A later job may take back a folder that is unconfirmed, so no node deletes anything while one is.
         target = self.location / name
-        is_confirmed = all(self.coordinator.gather(self._succeeds(commit.confirm, target)))
+        own = self._last_commit[1].non_finite if self._last_commit else ()
+        # Each node rotates by its own folders, so all must know of a NaN that only one of them holds.
+        anywhere = next(filter(None, self.coordinator.gather(own)), ())
+        confirm = functools.partial(commit.confirm, non_finite=() if own else anywhere)
+        is_confirmed = all(self.coordinator.gather(self._succeeds(confirm, target)))
         return is_confirmed and self.is_leader and self._succeeds(commit.retire_replaced, target)
 
     def _succeeds(self, step: Callable[[Path], None], target: Path) -> bool:
@@ -146,7 +144,7 @@ class NodeStore(FolderStore):
     def abort(self, staging: Staging) -> None:
         super().abort(staging)
         # The save may have failed on another node after this one had committed its part.
-        target, (committed, save) = self.location / staging.name, self._last_commit or (None, None)
-        if committed is staging and save and describe(target).identity == save:
+        target, (committed, content) = self.location / staging.name, self._last_commit or (None, None)
+        if committed is staging and content and content.node and describe(target).identity == content.identity:
             with contextlib.suppress(OSError, CheckpointError):
                 commit.take_back(target)

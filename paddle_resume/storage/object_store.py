@@ -18,8 +18,10 @@ from typing import NamedTuple
 
 from paddle_resume import formats
 from paddle_resume.core import manifest, names
+from paddle_resume.core.history import ResumeNote
 from paddle_resume.core.info import NATIVE, CheckpointInfo
 from paddle_resume.core.manifest import Manifest
+from paddle_resume.core.order import is_obsolete, newest_first
 from paddle_resume.core.user_input import Url
 from paddle_resume.distributed.coordinator import ALONE, Coordinator
 from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, MirrorError, listed
@@ -29,7 +31,6 @@ from paddle_resume.storage import commit
 from paddle_resume.storage.base import Staging, Store
 from paddle_resume.storage.bucket import Archived, Bucket, Missing, Object
 from paddle_resume.storage.folder import FolderStore
-from paddle_resume.storage.inventory import newest_first
 from paddle_resume.storage.upload import NOT_COPIED, UNFINISHED, WHOLE, Share, Upload
 
 _FOLDER = re.compile(r"checkpoint-[0-9]{1,18}(\.[0-9]{1,9})?")
@@ -59,13 +60,14 @@ class ObjectStore(Store):
     """
 
     location: Url
-    keeps_later_steps = True
+    keeps_later_steps = downloads = True
 
     def __init__(self, url: Url, coordinator: Coordinator = ALONE, *, patience: float = 0) -> None:
         super().__init__(url, coordinator)
         self.highest_sequence = 0  # that any listing has shown
         self._patience = patience
         self._listing = Listing({}, [])  # the last one
+        self._has_note = False  # as of the last listing
         self._manifests: dict[tuple[str, Object], Manifest] = {}  # a run lists the same ones after every save
         self._archived: dict[str, dict[str, Object]] = {}  # the folders that the store would not serve, as they were
         self._told_of: set[str] = set()  # the archived folders that a warning has named
@@ -106,6 +108,15 @@ class ObjectStore(Store):
 
         return self.coordinator.run_long_on_first(look) if _FOLDER.fullmatch(name) else None
 
+    def read_resume_note(self) -> ResumeNote | None:
+        def read() -> ResumeNote | None:
+            with contextlib.suppress(Missing):
+                if self._has_note:
+                    return ResumeNote.decode(self.bucket.read(names.RESUME_NOTE), self.location / names.RESUME_NOTE)
+            return None
+
+        return self.coordinator.run_long_on_first(read)
+
     def _list_archived(self) -> list[str]:
         """Return the archived folders of the last listing, with the highest step first."""
         found = [folder for folder, objects in self._listing.folders.items() if self._archived.get(folder) == objects]
@@ -125,7 +136,9 @@ class ObjectStore(Store):
     def list_objects(self) -> Listing:
         folders: dict[str, dict[str, Object]] = defaultdict(dict)
         marked = []
-        for path, found in self.bucket.objects().items():
+        objects = self.bucket.objects()
+        self._has_note = names.RESUME_NOTE in objects
+        for path, found in objects.items():
             folder, _, name = path.partition("/")
             if name and _FOLDER.fullmatch(folder):
                 folders[folder][name] = found
@@ -305,9 +318,12 @@ class ObjectStore(Store):
         intact = [info for info in self.describe_all(listing) if info.is_intact]
         current = {info.name: info for info in reversed(intact)}
         for info in reversed(intact):
-            if current[info.name] is not info:
+            new = current[info.name]
+            if new is not info and new.has_seen(info) and (info.non_finite or not new.non_finite):
                 self.delete(info)
                 logger.info(f"Deleted {info.path}, which was replaced.")
+        if (note := self.read_resume_note()) and is_obsolete(note, intact):
+            self.bucket.delete(names.RESUME_NOTE)
 
     def clear_leftovers(self, listing: Listing) -> set[str]:
         """Delete the folders whose upload or deletion did not finish, and return their names."""

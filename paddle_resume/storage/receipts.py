@@ -17,12 +17,15 @@ from paddle_resume.core.pieces import Section
 from paddle_resume.formats.tensor_file import Payload, describe, write_tensors
 from paddle_resume.storage.commit import fsync, write_durably
 
+_MOST_NAMED = 4  # of the tensors that are not finite
+
 
 class Receipt(Struct):
     """A rank writes this once its files are on disk."""
 
     files: dict[str, File]
     pieces: list[Stored]
+    non_finite: list[str]
 
 
 def _receipt_name(rank: int) -> str:
@@ -31,12 +34,13 @@ def _receipt_name(rank: int) -> str:
 
 def deliver(staging: Path, payloads: Sequence[Payload], rank: int, world_size: int) -> None:
     """Write one rank's share, and then its receipt."""
-    receipt = Receipt({}, [])
+    receipt = Receipt({}, [], [])
     for section in get_args(Section):
         if chosen := [payload for payload in payloads if payload.piece.section == section]:
             name = names.tensor_file_name(section, rank, world_size)
-            receipt.files[name], stored = write_tensors(staging / name, chosen)
+            receipt.files[name], stored, non_finite = write_tensors(staging / name, chosen)
             receipt.pieces += stored
+            receipt.non_finite += non_finite
     draft = staging / f"{_receipt_name(rank)}.draft"
     draft.write_bytes(msgspec.json.encode(receipt))
     draft.rename(staging / _receipt_name(rank))
@@ -80,4 +84,5 @@ def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: st
             fsync(path)
             if path.is_file():
                 side_files[name] = describe(path)
-    return replace(draft, files=files, side_files=side_files, pieces=pieces)
+    non_finite = tuple(dict.fromkeys(name for receipt in receipts for name in receipt.non_finite))[:_MOST_NAMED]
+    return replace(draft, files=files, side_files=side_files, pieces=pieces, non_finite=non_finite)

@@ -39,7 +39,7 @@ class UploadQueue:
     def offer_resumed(self, step: int) -> None:
         """Upload the checkpoint that the run resumed from, since the last job may have ended before it could."""
         found = self._source.own_folder().list_checkpoints() if self._uploader else []
-        newest = next((info for info in found if info.is_intact), None)
+        newest = next((info for info in found if info.is_intact and not info.non_finite), None)
         if newest and newest.has_manifest and newest.name == names.checkpoint_name(step) and not newest.is_renamed:
             self.offer(self._source.open(newest))
         else:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paddle_resume.core import names
+from paddle_resume.core.history import ResumeNote
 from paddle_resume.core.manifest import Manifest
 from paddle_resume.core.user_input import Url
-from paddle_resume.errors import CheckpointError, DamagedCheckpointError, MirrorError
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError, MirrorError, UnreadableCheckpointError
 from paddle_resume.formats import nodes
 from paddle_resume.log import logger
 from paddle_resume.storage import commit
@@ -56,6 +57,7 @@ class Uploader:
 
     def __init__(self, store: ObjectStore, rotate: Callable[[], None]) -> None:
         self.store = store
+        self.resume_note: ResumeNote | None = None  # goes into the store before anything else
         self._address = store.bucket.address  # A missing s3fs is reported here, and not by the thread.
         self._rotate = rotate
         self._changed = threading.Condition()
@@ -112,6 +114,7 @@ class Uploader:
     def _work(self) -> None:
         while job := self._next():
             try:
+                self._send_note()
                 if job.path:
                     self._deliver(job, job.path)
                 else:
@@ -122,6 +125,13 @@ class Uploader:
                 self._problem = str(error) if isinstance(error, CheckpointError) else f"{error!r}."
                 outcome = f"{job.path} is not mirrored." if job.path else "Each save will try again."
                 logger.warning(f"{self._problem} {outcome} Training goes on.")
+
+    def _send_note(self) -> None:
+        # If the store is away, the job itself reports that, and the next one tries again.
+        with contextlib.suppress(MirrorError):
+            if self.resume_note:
+                self.store.bucket.write(names.RESUME_NOTE, self.resume_note.encode())
+                self.resume_note = None
 
     def _next(self) -> _Job | None:
         with self._changed:
@@ -147,7 +157,7 @@ class Uploader:
                 return self.store.commit(staging, content, share=job.share, pause=self._pause)
             except DamagedCheckpointError:
                 raise
-            except (MirrorError, OSError) as error:
+            except (MirrorError, UnreadableCheckpointError, OSError) as error:
                 self._problem = f"{str(error).rstrip('.')}."
                 self._failures += 1
             if self._failures == 1:

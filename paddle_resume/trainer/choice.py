@@ -48,7 +48,7 @@ def choose(args: Arguments, run: FolderStore, value: object) -> ResumeSelection:
     weights_only = bool(args.ignore_load_lr_and_optim)
     if asked.path is None or weights_only:
         with ranks.together():
-            if run.looks_here and (found := [folder.name for folder in numbered_folders(run.location)]):
+            if run.reads_own_folder and (found := [folder.name for folder in numbered_folders(run.location)]):
                 logger.warning(
                     f"Starting fresh, although {run.location} holds {listed(found)}. New saves may replace or rotate "
                     "them. To resume, pass --resume_from_checkpoint auto, without --ignore_load_lr_and_optim."

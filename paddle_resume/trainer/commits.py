@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -69,12 +69,8 @@ class Commits:
 
     def poll(self) -> None:
         """Announce a commit, or raise a failure. Ranks talk only while a save is in flight. Call on all ranks."""
-        committed = self.io.poll()
-        # That poll showed that every rank is through on_save, so the folder can go unless a script wrote to it.
-        if self._early_folder is not None and self._run.looks_here:
-            with contextlib.suppress(OSError):
-                self._early_folder.rmdir()
-        self._early_folder = None
+        with self._removing_early_folder():
+            committed = self.io.poll()
         if committed and (pending := self._pending):
             self._pending = None
             # After a failed save, `last_save` is an earlier one.
@@ -88,10 +84,22 @@ class Commits:
     def wait(self) -> float:
         """Wait for the last save and announce it. Return the seconds of the wait. Call on all ranks."""
         self._needs_buffers, started = False, time.monotonic()
-        self.io.wait()
+        with self._removing_early_folder():
+            self.io.wait()
         waited = time.monotonic() - started
         self.poll()
         return waited
+
+    @contextlib.contextmanager
+    def _removing_early_folder(self) -> Iterator[None]:
+        """Remove the empty folder after a poll, even a failing one. The poll shows that all ranks are past on_save."""
+        try:
+            yield
+        finally:
+            if self._early_folder is not None and self._run.reads_own_folder:
+                with contextlib.suppress(OSError):
+                    self._early_folder.rmdir()
+            self._early_folder = None
 
     def _announce(self, saved: Saved, pending: _PendingCommit) -> None:
         trainer = self._trainer

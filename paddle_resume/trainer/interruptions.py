@@ -175,7 +175,7 @@ class Watch:
 
     def __init__(self, args: Arguments, run: FolderStore, signals: Signals, clock: Callable[[], float]) -> None:
         self._signals = signals
-        self._files = {cause: run.location / name for cause, name in _FILES.items() if run.looks_here}
+        self._files = {cause: run.location / name for cause, name in _FILES.items() if run.reads_own_folder}
         minutes = getattr(args, "save_minutes", 0), getattr(args, "time_limit_minutes", 0)
         self.timetable = Timetable(clock, *(60 * each for each in minutes))
 

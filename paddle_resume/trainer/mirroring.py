@@ -16,7 +16,7 @@ from paddle_resume.storage.folder import FolderStore
 from paddle_resume.storage.object_store import ObjectStore
 from paddle_resume.storage.upload_queue import UploadQueue, make_queue
 from paddle_resume.storage.uploader import STILL_RUNNING, Uploader
-from paddle_resume.trainer import choice, retention
+from paddle_resume.trainer import choice, flags, retention
 from paddle_resume.trainer.hosts.protocols import Arguments
 
 DEFAULT_TIMEOUT = 600.0
@@ -85,7 +85,9 @@ class Mirroring:
                 raise MirrorError("The ranks disagree on resume_from_checkpoint. Give all of them the same URL.")
         elif isinstance(asked, Url):
             with run.claim():
-                return downloads.download(self._open(asked), self._open(asked.parent), run)
+                resumes = flags.saves(self._args) and not self._args.ignore_load_lr_and_optim
+                mirror = self._url if resumes else None
+                return downloads.download(self._open(asked), self._open(asked.parent), run, mirror=mirror)
         elif asked and self._url:
             self._follows_output_dir = True
             with run.claim():
@@ -96,6 +98,10 @@ class Mirroring:
     def training(self, step: int) -> Iterator[None]:
         """Upload while the block trains on from `step`, and wait for the last upload when it ends."""
         self._training = True
+        # Going back must stick even if the disk is lost before the first upload.
+        note = self._run.read_resume_note() if self._queue else None
+        if self._uploader and ranks.rank() == 0:
+            self._uploader.resume_note = note
         if self._queue and self._follows_output_dir:
             self._queue.offer_resumed(step)
         elif self._queue:

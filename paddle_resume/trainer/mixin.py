@@ -57,6 +57,7 @@ class _Hooks(_AnyTrainer):
 
     def __init__(self, model: Any = None, criterion: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
         hosts.check_same_host(self, model, args)
+        hosts.trim_output_dir(args)
         self._train_session = TrainSession(self)
         with tricks.without_saver_pool(self):
             super().__init__(model, criterion, args, *more, **kwargs)

@@ -84,7 +84,7 @@ class Progress:
     steps_per_epoch: int
     step_offset: int  # steps done, less the steps that this much data takes at the present batch size
     trainer_state: dict[str, Any]
-    sums: dict[str, Any]  # the attributes in `hosts.SUMS`
+    sums: dict[str, Any]  # the attributes in `hosts.SUMS`, and whether a log of them is due
     loss: paddle.Tensor  # this rank's sum since the last log
     mean_loss: float  # the mean of that over all ranks
     tokens: dict[str, tuple[int, int]]  # this rank's count, and that of all data ranks

@@ -1,5 +1,6 @@
 """This module decides what the Trainer keeps: it reads the retention flags, and tracks the best checkpoint."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,9 @@ def track_best(args: Arguments, state: State, metrics: dict[str, Any] | None) ->
         raise CheckpointError(f"--metric_for_best_model asks for {name}, and the evaluation gave {sorted(metrics)}.")
     metric = Metric(name, float(metrics[name]), bool(args.greater_is_better))
     best = state.best_metric if state.best_model_checkpoint is not None else None
-    if best is None or metric.rank_of(metric.value) < metric.rank_of(best):
+    # No score compares as better than NaN, so NaN must never be the best. An earlier release may have made it so.
+    is_first = best is None or math.isnan(best)
+    if not math.isnan(metric.value) and (is_first or metric.rank_of(metric.value) < metric.rank_of(best or 0)):
         path = Path(args.output_dir, names.checkpoint_name(state.global_step))
         state.best_metric, state.best_model_checkpoint = metric.value, str(path)
     return metric

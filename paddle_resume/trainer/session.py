@@ -67,6 +67,7 @@ class TrainSession:
     def opened(self, resume_from_checkpoint: object) -> Iterator[None]:
         """Check the flags, lock output_dir and choose the checkpoints, before the host spends minutes on the model."""
         trainer, args = self._trainer, self._trainer.args
+        hosts.trim_output_dir(args)
         hosts.reset_timers(trainer)
         hosts.clear_requests(trainer.control)
         self._run = run = open_job_store(Path(args.output_dir), ranks, each_node=args.save_on_each_node)
@@ -115,6 +116,7 @@ class TrainSession:
                 steering.interruptions = Interruptions(trainer, watch, self._commits, self._tracker)
             self._steering = steering
             with self._mirroring.training(trainer.state.global_step):
+                # Closing the stack runs the part of `_resuming` that follows its `yield`.
                 return steering.run(host_loop, after_train_begin=resuming.close)
 
     def _set_up(self, loop: Loop) -> Steering:
@@ -164,8 +166,8 @@ class TrainSession:
     def _resuming(self, steering: Steering, *, weights_only: bool) -> Iterator[None]:
         """Resume in five steps: choose, read, check, restore, seek.
 
-        The block stands for the host's on_train_begin. Callbacks must see the restored weights and step in that event.
-        All else is restored after it, since callbacks reset themselves there, and the host then zeroes its sums.
+        The host fires on_train_begin at the `yield`, so callbacks see the restored weights and step in that event.
+        The rest must come after it, since callbacks reset themselves there, and the host then zeroes its sums.
         """
         trainer, args, io, loader, loop = self._trainer, self._trainer.args, self._io, self._loader, self._loop
 

@@ -247,6 +247,7 @@ def test_commands_say_of_a_url_what_they_say_of_the_folder(tmp_path, store):
     store.requests.clear()
     assert compare("verify", "{}").status == 1
     assert command.run("latest", store.url).out == f"{store.url}/checkpoint-1\n"
+    assert command.ok("export", store.url, tmp_path / "older")["global_step"] == 1
     assert compare("prune", "{}", "--keep", "1").json["delete"] == []
     assert {method for method, _ in store.requests} == {"GET"}
     missing = command.run("inspect", f"{store.url}/checkpoint-7")

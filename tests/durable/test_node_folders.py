@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume import DamagedCheckpointError
+from paddle_resume import DamagedCheckpointError, get_last_checkpoint
 from paddle_resume.core import names
 from paddle_resume.core.manifest import Node
 from paddle_resume.core.stretches import Stretch, merged, window
@@ -71,6 +71,12 @@ def test_what_a_save_replaces_stays_until_it_is_confirmed_and_comes_back_if_it_n
     part(tmp_path, 1, 1, name="new", sequence=2)
     assert os.listdir(tmp_path) == ["checkpoint-1"]
     assert set(os.listdir(path)) ^ set(before) == {names.node_manifest_name(index, 2) for index in (0, 1)}
+
+
+def test_a_damaged_manifest_of_another_node_counts_in_a_merged_folder(tmp_path):
+    first = part(tmp_path, 1)
+    (part(tmp_path, 2) / names.node_manifest_name(1, 2)).write_text("{")
+    assert get_last_checkpoint(tmp_path) == str(first)
 
 
 def test_prune_counts_only_on_a_folder_that_needs_no_other(tmp_path):

@@ -123,6 +123,7 @@ def two_nodes(folder):
 
     disks = copy("unrelated", "replicated", mixed)
     found["unrelated"] = attempt(lambda: run_on(disks, "ab", "auto", **REPLICATED))
+    found["unrelated, named"] = attempt(lambda: run_on(disks, "ab", lambda disk: disk / "checkpoint-4", **REPLICATED))
     on_first(lambda: shutil.rmtree(disks / "b/checkpoint-4"))
     run_on(disks, "ab", lambda disk: disk / "checkpoint-4", **REPLICATED)
     found["unrelated, settled"] = run_on(disks, "ab", "auto", **REPLICATED)
@@ -248,6 +249,7 @@ def test_a_save_that_is_passed_over_is_kept_and_resumes_once_its_node_is_back(fo
 def test_a_node_that_returns_with_another_run_does_not_take_over(found):
     for rank in found:
         assert "two runs that never met" in rank["unrelated"]
+        assert "two runs that never met" in rank["unrelated, named"]
         assert rank["unrelated, settled"].first_step == 6
 
 

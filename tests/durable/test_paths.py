@@ -151,7 +151,7 @@ def test_a_checkpoint_that_was_found_damaged_never_counts_until_it_is_mended(out
     assert [path.name[11:] for path in checkpoints(out)] == ["5", "6", "7", "10"]
     DAMAGE["moments"](out / "checkpoint-10")  # flips the bit back
     run(out, out / "checkpoint-10", max_steps=11, save_steps=11, save_total_limit=2)
-    assert [path.name[11:] for path in checkpoints(out)] == ["7", "11"]
+    assert [path.name[11:] for path in checkpoints(out)] == ["10", "11"]
 
 
 def test_damage_that_get_last_checkpoint_found_does_not_count_either(out):

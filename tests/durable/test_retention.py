@@ -34,9 +34,9 @@ def test_rotating_after_each_save_leaves_what_any_one_rule_keeps(history, limit,
 
 
 def test_a_pinned_checkpoint_that_another_rule_keeps_takes_no_place_within_the_limit():
-    held = [described(str(step), step, Metric("loss", step)) for step in (4, 3, 2, 1)]
-    assert list(Retention.from_options(2, {"1"}).reasons(held)) == ["4", "1"]
-    assert list(Retention.from_options(2, {"1"}, keep_best=1).reasons(held)) == ["4", "3", "1"]
+    held = [described(f"checkpoint-{step}", step, Metric("loss", step)) for step in (4, 3, 2, 1)]
+    assert [name[-1] for name in Retention.from_options(2, {"checkpoint-1"}).reasons(held)] == ["4", "1"]
+    assert [name[-1] for name in Retention.from_options(2, {"checkpoint-1"}, keep_best=1).reasons(held)] == [*"431"]
 
 
 def test_values_of_another_metric_are_not_compared():

@@ -194,3 +194,17 @@ def test_rotation_deletes_just_what_a_dry_run_announces(kind):
         assert [info.path for info in store.list_checkpoints()] == list(announced)
 
     kind.run(test)
+
+
+def test_a_damaged_checkpoint_opens_and_a_new_save_of_its_step_is_intact(kind):
+    def test(store):
+        kind.save(store, 1, 1)
+        kind.flip_bit(store, f"checkpoint-1/{WEIGHTS}")
+        with pytest.raises(DamagedCheckpointError):
+            newest(store)
+        kind.remove(store, f"checkpoint-1/{WEIGHTS}")
+        assert (store.open(store.get("checkpoint-1")) / "manifest.json").is_file()
+        kind.save(store, 1, 2)
+        assert store.get("checkpoint-1").is_intact
+
+    kind.run(test)

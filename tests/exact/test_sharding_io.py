@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 import pytest
 from safetensors import safe_open
 
@@ -17,6 +18,7 @@ from paddle_resume import (
 from paddle_resume.engine import planner
 from paddle_resume.state.tensors import cpu_bytes
 from tests.kit import data, models
+from tests.kit.forks import on_ranks
 from tests.kit.runs import assert_same_tensors, names_in, run, weights_of
 
 
@@ -196,3 +198,18 @@ def test_a_loss_scaler_may_be_disabled_on_either_side(tmp_path, monkeypatch, sav
     ShardingIO(model, scaler=second).load(tmp_path)
     assert second.is_enable() == loaded_on
     assert not loaded_on or float(second.state_dict()["scale"]) == (8 if saved_on else 64)
+
+
+def load_from_different_paths(folder):
+    dist.init_parallel_env()
+    io = ShardingIO(model := models.Wide())
+    for value, name in enumerate("ab"):
+        for parameter in model.parameters():
+            parameter.set_value(paddle.full_like(parameter, value))
+        io.save(folder / name, 1, extra={"name": name})
+    extra = io.load(folder / "ab"[dist.get_rank()]).extra
+    return extra["name"], {float(parameter.max()) for parameter in model.parameters()}
+
+
+def test_on_a_shared_disk_the_first_ranks_path_decides(tmp_path):
+    assert on_ranks(2, load_from_different_paths, tmp_path) == [("a", {0.0})] * 2

@@ -20,9 +20,11 @@ from paddle_resume.core import manifest, values
 from paddle_resume.core.manifest import BLOCK_SIZE
 from paddle_resume.core.pieces import Piece
 from paddle_resume.formats import NATIVE
+from paddle_resume.formats.checkpoint import DTYPES
+from paddle_resume.formats.tensor_file import write_tensors
 from tests.kit.files import flip_bit
 from tests.kit.manifests import junk, mutated, signed
-from tests.kit.stores import save
+from tests.kit.stores import payload, save
 
 pytestmark = pytest.mark.quick
 
@@ -171,3 +173,17 @@ def test_finding_a_checkpoint_imports_no_paddle(tmp_path):
     script = "import sys, paddle_resume; print(paddle_resume.get_last_checkpoint(sys.argv[1]), 'paddle' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True)
     assert output.stdout.split() == [str(path), "False"]
+
+
+@given(
+    st.sampled_from(["F16", "BF16", "F32", "F64"]),
+    st.lists(st.sampled_from([0.0, -0.0, 1.5, -6e4, np.inf, -np.inf, np.nan, -np.nan]), min_size=1, max_size=4),
+    st.sampled_from(["", "master", "moment2"]),
+    st.booleans(),
+)
+def test_the_writer_finds_divergence_as_numpy_does(tmp_path_factory, dtype, numbers, slot, is_trained):
+    array = np.array(numbers, DTYPES[dtype])
+    piece = Piece("optimizer" if slot else "model", "w", dtype, array.shape, slot)
+    written = write_tensors(tmp_path_factory.mktemp("file") / "file", [payload(piece, array, is_trained)])
+    is_bad = np.isnan(array) if slot == "moment2" else ~np.isfinite(array)
+    assert written.non_finite == [str(piece.key)] * bool(is_trained and is_bad.any())

@@ -184,6 +184,13 @@ def test_a_save_that_the_stock_trainer_had_only_begun_is_moved_aside_whole(out):
     assert not list(newest.glob("*.pd*"))
 
 
+def test_a_named_checkpoint_that_was_stripped_to_its_weights_is_not_called_damaged(out):
+    for path in [*out.glob("checkpoint-6/optimizer*"), *out.glob("checkpoint-6/rng*")]:
+        path.unlink()
+    with pytest.raises(IncompatibleCheckpointError, match="holds only weights"):
+        run(out, out / "checkpoint-6", **OPTIONS)
+
+
 def test_stock_checkpoints_are_rotated_like_ours(out):
     CheckpointManager(FolderStore(out)).rotate(Retention(total_limit=1))
     assert names_in(out) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"], "none of ours is committed yet"

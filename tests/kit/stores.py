@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.layout import Layout
-from paddle_resume.core.manifest import Manifest
+from paddle_resume.core.manifest import Manifest, now
 from paddle_resume.core.pieces import Piece
 from paddle_resume.formats.tensor_file import Payload
 from paddle_resume.manager import CheckpointManager, Retention
@@ -26,8 +26,8 @@ DRAFT = Manifest(
 )
 
 
-def payload(piece, array):
-    return Payload(piece, np.ascontiguousarray(array).reshape(-1).view(np.uint8).view)
+def payload(piece, array, is_trained=False):
+    return Payload(piece, np.ascontiguousarray(array).reshape(-1).view(np.uint8).view, is_trained)
 
 
 def weight(value):
@@ -54,6 +54,30 @@ def save(run, step, sequence, contents=None, limit=None):
     path = save_to(store := FolderStore(run), step, sequence, contents)
     CheckpointManager(store).rotate(Retention(limit))
     return path
+
+
+class Job:
+    """One start of a job, as a store sees it. It goes on from `source`, which the user may have chosen `by_hand`."""
+
+    def __init__(self, run, source=None, by_hand=False):
+        self.store = FolderStore(run)
+        run.mkdir(exist_ok=True)
+        self.store.recover()
+        self.store.start_from(source and source.lineage)
+        if by_hand:
+            self.store.note_resume(source)
+
+    def save(self, step, values=(0, 0), files=None):
+        """Save one trained weight with these values, and these side files."""
+        store, value = self.store, Piece("state", "value", "U8", (1,))
+        staging = store.begin(f"checkpoint-{step}")
+        store.count_save()
+        for name, text in (files or {}).items():
+            (staging.folder / name).write_text(text)
+        trained = payload(Piece("model", "weight", "F32", (2,)), np.array(values, np.float32), is_trained=True)
+        store.write(staging.folder, [trained, payload(value, np.full(1, 192, np.uint8))], 0, 1)
+        draft = store.add_history(replace(DRAFT, global_step=step, saved_at=now()), "", 0)
+        return store.commit(staging, store.seal(staging, draft, None, print))
 
 
 def described(name, step, metric=None):

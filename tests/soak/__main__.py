@@ -11,10 +11,10 @@ from tests.soak.trial import KINDS, Trial
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Kill, signal, damage and resize one run at random.")
+    parser = argparse.ArgumentParser(description="Kill, signal, damage, resize and roll back one run at random.")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--starts", type=int, default=60, help="that are cut short, for each kind of disk")
-    parser.add_argument("--minutes", type=float, default=15, help="after which a kind of disk counts as failed")
+    parser.add_argument("--starts", type=int, default=200, help="that are cut short, for each kind of disk")
+    parser.add_argument("--minutes", type=float, default=40, help="after which a kind of disk counts as failed")
     args = parser.parse_args()
 
     folder = Path("soak_output").absolute()

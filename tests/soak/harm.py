@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from collections import defaultdict
@@ -47,22 +48,39 @@ class Vandal:
 
     def __init__(self, disks):
         self._disks = disks
-        self._touched = set()  # manifests, as they are after the damage
+        self._touched = set()  # the manifests of damaged, abandoned and copied checkpoints
 
     def untouched(self):
         """The step and the folders of each save that all disks have, newest first. By plain JSON, not by our code."""
         saves = defaultdict(list)
         for path in self._disks.glob("*/checkpoint-*/manifest.json"):
-            if (text := path.read_bytes()) not in self._touched:
-                content = json.loads(text)
+            if (text := path.read_bytes()) not in self._touched and not (content := json.loads(text))["non_finite"]:
                 saves[content["sequence"], content["global_step"]].append(path.parent)
         count = len(list(self._disks.glob("*")))
         return [(step, folders) for (_, step), folders in sorted(saves.items(), reverse=True) if len(folders) == count]
+
+    def rule_out(self, folders):
+        self._touched.update(path.read_bytes() for folder in folders for path in folder.glob("manifest.json"))
+
+    def survey(self):
+        """The step of each untouched manifest, for `abandon`."""
+        return {(each / "manifest.json").read_bytes(): step for step, folders in self.untouched() for each in folders}
+
+    def abandon(self, surveyed, after):
+        self._touched.update(text for text, step in surveyed.items() if step > after)
+
+    def copy_in(self, source):
+        """Copy a checkpoint, which lies as disk/checkpoint-N in `source`, onto the disks that have no such folder."""
+        pairs = [(folder, self._disks / folder.relative_to(source)) for folder in source.glob("*/checkpoint-*")]
+        if not pairs or any(target.exists() for _, target in pairs):
+            return False
+        self.rule_out([shutil.copytree(folder, target) for folder, target in pairs])
+        return True
 
     def damage(self, kind, dice):
         if len(saves := self.untouched()) < 2:
             return False
         folder = dice.choice(sorted(saves[0][1]))
         DAMAGES[kind](dice.choice([folder / "manifest.json", *sorted(folder.glob("*.safetensors"))]), dice)
-        self._touched.update(path.read_bytes() for path in folder.glob("manifest.json"))
+        self.rule_out([folder])
         return True

@@ -15,9 +15,11 @@ def _address():
     return _store().port, _store().url
 
 
-def _newest_step():
+def _newest():
     manifests = [json.loads(_store().read(name)) for name in _store().names() if name.endswith("/manifest.json")]
-    return max(((each["sequence"], each["global_step"]) for each in manifests), default=(0, 0))[1]
+    return max(
+        ((each["sequence"], each["global_step"]) for each in manifests if not each["non_finite"]), default=(0, 0)
+    )
 
 
 class Mirror:
@@ -25,9 +27,12 @@ class Mirror:
         self._process = process
         self.port, self.url = process.submit(_address).result()
 
+    def newest(self):
+        """The sequence number and the step of the last finite upload, or zeros. By plain JSON, not by our code."""
+        return self._process.submit(_newest).result()
+
     def newest_step(self):
-        """0 if there is none. By plain JSON, not by our code."""
-        return self._process.submit(_newest_step).result()
+        return self.newest()[1]
 
 
 @contextlib.contextmanager

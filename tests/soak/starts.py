@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import paddle
 import paddle.distributed as dist
 from paddlenlp import trainer as stock
 
@@ -30,6 +31,8 @@ class Start:
     seats: str  # each rank's disk
     flags: dict
     seed: int  # of the weights that the script starts with
+    resume: str | None = None  # the name of a checkpoint to go back to, in place of "auto"
+    diverges: bool = False  # the start only saves some steps whose weights are NaN
     cue: int | None = None  # after so many steps, the blow may come. None: it never does
 
     def records(self):
@@ -67,6 +70,20 @@ class Diary(stock.TrainerCallback):
         self.final = wholes.local_state(self.result.trainer)
 
 
+class Diverge(stock.TrainerCallback):
+    """Saves more steps with NaN than the limit keeps. The NaN is gone during a step, or the host would raise."""
+
+    steps = 0
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        model.parameters()[-1].set_value(paddle.nan_to_num(model.parameters()[-1]))
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        model.parameters()[-1].set_value(paddle.full_like(model.parameters()[-1], float("nan")))
+        self.steps += 1
+        control.should_save, control.should_training_stop = True, self.steps > args.save_total_limit
+
+
 def train(start):
     """The rank's weights and optimizer state at the run's end, or the step at which it was asked to stop."""
     diary = Diary(start)
@@ -76,7 +93,7 @@ def train(start):
             own,
             model=partial(llms.llama, **llms.FUSED, tie_word_embeddings=True),
             data=partial(data.Tokens, SAMPLES),
-            callbacks=[lambda: diary],
+            callbacks=[lambda: diary, *[Diverge] * start.diverges],
             num_train_epochs=start.epochs,
             init_seed=start.seed,
             **options,
@@ -84,7 +101,7 @@ def train(start):
         if start.cue == 0:
             (start.notes / "cue").touch()
         try:
-            diary.result.trainer.train("auto")
+            diary.result.trainer.train(own / start.resume if start.resume else "auto")
         except Preempted as stop:
             return stop.step
     return diary.final

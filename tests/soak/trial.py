@@ -50,6 +50,8 @@ class Trial:
         self.trained = {}  # the samples of each step that led to the present weights
         self.safe = 0  # the step that the next start must at least resume from
         self.count = 0
+        self.before = {}  # the checkpoints that the last start found
+        self.abandoned_upload = None  # the mirror's newest when the run last went back
 
     def run(self):
         with mirror.serving() if self.mirrored else contextlib.nullcontext() as self.mirror:
@@ -62,7 +64,13 @@ class Trial:
             start = self._plan_start(self.dice.randint(0, LONGEST_CUE))
             self.outcome.events["changes of rank count"] += ranks not in (None, len(start.seats))
             ranks = len(start.seats)
+            if self.dice.random() < 0.12:
+                self._go_back(start)
             self._cut_short(start)
+            if self.dice.random() < 0.08 and self.vandal.untouched():
+                self._diverge()
+            if self.dice.random() < 0.25:
+                self._copy()
             kind = self.dice.choice([*harm.DAMAGES, *[None] * 5])
             if kind and self.vandal.damage(kind, self.dice):
                 self.outcome.events[kind] += 1
@@ -81,19 +89,53 @@ class Trial:
         self.outcome.steps, self.outcome.seconds = len(samples), time.monotonic() - self.began
         return self.outcome
 
+    def _go_back(self, start):
+        if len(saves := self.vandal.untouched()) > 1:
+            kept = self.dice.randrange(1, len(saves))
+            self.safe, (folder, *_) = saves[kept]
+            start.resume = folder.name
+            self.abandoned_upload = self.mirror and self.mirror.newest()
+            self.outcome.events["gone back by hand"] += 1
+
+    def _diverge(self):
+        start = self._plan_start(None, FIRST)
+        start.diverges, start.flags["save_steps"] = True, 1
+        ended = self._launch(start)
+        assert all(rank.status == 0 for rank in ended), ended
+        self._follow(start, [record for record in start.records() if "began" in record])
+        self.outcome.events["starts that saved only NaN"] += 1
+
+    def _copy(self):
+        """Take a backup, put an old one back, or bring in a checkpoint of another run."""
+        backup, saves = self.folder / "backup", self.vandal.untouched()
+        if saves and not self.own_disks and self.dice.random() < 0.3:
+            self.outcome.events["copies from another run"] += self.vandal.copy_in(self.folder / "unbroken/disks")
+        elif saves and not backup.exists():
+            for folder in saves[-1][1]:
+                shutil.copytree(folder, backup / folder.relative_to(self.folder / "disks"))
+        elif saves and self.vandal.copy_in(backup):
+            self.outcome.events["copies from a backup"] += 1
+            shutil.rmtree(backup)
+
+    @property
+    def _mirror_follows(self):
+        """Whether the mirror has had a save since the run went back. Until then, this test cannot tell its newest."""
+        return self.mirror and self.mirror.newest() != self.abandoned_upload
+
     def _lose_disks(self, names):
-        if names and (step := self.mirror.newest_step()):
+        if names and self._mirror_follows and (step := self.mirror.newest_step()):
+            shutil.rmtree(self.folder / "backup", ignore_errors=True)  # it may be ahead of the mirror
             for name in names:
                 shutil.rmtree(self.folder / "disks" / name, ignore_errors=True)
                 (self.folder / "disks" / name).mkdir()
             self.outcome.events["one disk lost" if len(names) == 1 else "both disks lost"] += 1
             self.safe = step
 
-    def _plan_start(self, cue):
+    def _plan_start(self, cue, layout=None):
         # Layouts draw their first weights differently. After the first commit, a start has weights that must not last.
         is_first = not (self.vandal.untouched() or (self.mirror and self.mirror.newest_step()))
         names = [name for name, layout in LAYOUTS.items() if layout.ranks > self.own_disks]
-        layout = FIRST if is_first else self.dice.choice(names)
+        layout = FIRST if is_first else layout or self.dice.choice(names)
         seats = ["ab"[rank % 2 * self.own_disks] for rank in range(LAYOUTS[layout].ranks)]
         self.dice.shuffle(seats)
         flags = {
@@ -107,17 +149,19 @@ class Trial:
         self.outcome.layouts.add(layout)
         self.count += 1
         notes, seed = self.folder / f"start-{self.count}", 0 if is_first else self.count
-        return Start(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue)
+        return Start(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue=cue)
 
     def _launch(self, start, meanwhile=None):
         left = int(self.deadline - time.monotonic())
         assert left > 1, "the time is up"
         start.notes.mkdir(parents=True)
+        self.before = self.vandal.survey()
         return job(len(start.seats), partial(train, start), meanwhile=meanwhile, timeout=left)
 
     def _unbroken(self):
         folder = self.folder / "unbroken"
-        start = Start(folder / "disks", folder / "notes", self.epochs, FIRST, "aa", {"save_strategy": "no"}, 0)
+        flags = {"save_steps": self.epochs * STEPS_IN_EPOCH // 3, "save_total_limit": 1}
+        start = Start(folder / "disks", folder / "notes", self.epochs, FIRST, "aa", flags, 0)
         return _weights(self._launch(start)), _samples(start.records())
 
     def _to_the_end(self, start):
@@ -142,12 +186,16 @@ class Trial:
             assert statuses == [0] * len(ended), (start, ended)
             (self.safe,) = {rank.result for rank in ended}
             assert self.safe == max(self.trained), "a signal must cost no step"
-            assert not self.mirror or self.mirror.newest_step() == self.safe, "a stopped run must finish its upload"
+            assert not self._mirror_follows or self.mirror.newest_step() == self.safe, (
+                "a stopped run must finish its upload"
+            )
 
-    def _follow(self, start):
-        records = start.records()
+    def _follow(self, start, records=None):
+        records = records or start.records()
         for began in {record["began"] for record in records if "began" in record}:
             assert began >= self.safe, f"{start} resumed from step {began}, although {self.safe} was committed"
+            assert began <= max(self.trained, default=0), f"{start} resumed from the abandoned step {began}"
+            self.vandal.abandon(self.before, after=began)
             self.outcome.repeated += sum(step > began for step in self.trained)
             self.trained = {step: samples for step, samples in self.trained.items() if step <= began}
         self.trained |= _samples(records)

@@ -1,6 +1,7 @@
 """This module records where an array lies in one of PaddleNLP's files, so that it is read only when asked for."""
 
 import contextlib
+import errno
 import json
 from collections.abc import Iterator
 from math import prod
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_resume.core.pieces import ITEM_SIZES, MAX_DIMENSIONS, Bytes, Shape
-from paddle_resume.errors import CheckpointError, DamagedCheckpointError
+from paddle_resume.errors import CheckpointError, DamagedCheckpointError, read_failure
 
 _MAX_HEADER_BYTES = 100 << 20  # as in the safetensors library
 
@@ -45,7 +46,7 @@ def validate(array: Array, nbytes: int) -> Array:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Report any error in the block as damage to `path`, since no parser has a single exception for a bad file."""
+    """Report a parser's error as damage to `path`, since no parser has a single exception for a bad file."""
     try:
         # Opening a pipe would block.
         if not path.is_file():
@@ -54,6 +55,9 @@ def parsing(path: Path) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
+        # A seek to an offset that a bad file gives is the file's fault, and not the system's.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW):
+            raise read_failure(path, error) from error
         reason = "it is cut short" if isinstance(error, EOFError) else f"{type(error).__name__}: {error!s:.300}"
         raise DamagedCheckpointError(f"{path} cannot be read: {reason}.") from error
 

@@ -88,7 +88,7 @@ def fingerprint(folder: Path) -> str:
     """Hash the Trainer's state, which holds the step, and the flags, whose --logging_dir holds the launch's time."""
     digest = xxhash.xxh3_64()
     for path in (folder / TRAINER_STATE, folder / TRAINING_ARGS):
-        with contextlib.suppress(DamagedCheckpointError), parsing(path):
+        with contextlib.suppress(CheckpointError), parsing(path):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

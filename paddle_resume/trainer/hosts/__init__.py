@@ -106,7 +106,6 @@ def check_same_host(trainer: object, model: object, args: object) -> None:
         raise UnsupportedError(f"The Trainer is {adapter.name}'s, and its arguments are {of(args).name}'s. {advice}")
     if _package(model) not in (None, adapter.package):
         log.logger.warning(f"The Trainer is {adapter.name}'s, and the model is {of(model).name}'s. {advice}")
-    trim_output_dir(args)
 
 
 def trim_output_dir(args: Any) -> None:
