@@ -317,10 +317,11 @@ class ObjectStore(Store):
         self.clear_leftovers(listing := self.list_objects())
         intact = [info for info in self.describe_all(listing) if info.is_intact]
         current = {info.name: info for info in reversed(intact)}
-        for info in reversed(intact):
+        for info in intact[::-1]:
             new = current[info.name]
             if new is not info and new.has_seen(info) and (info.non_finite or not new.non_finite):
                 self.delete(info)
+                intact.remove(info)
                 logger.info(f"Deleted {info.path}, which was replaced.")
         if (note := self.read_resume_note()) and is_obsolete(note, intact):
             self.bucket.delete(names.RESUME_NOTE)
