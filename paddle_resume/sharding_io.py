@@ -58,6 +58,13 @@ class ShardingIO:
         with ranks.together():
             self._state.base.describe()  # or the first save would pause to hash an adapter's base model
 
+    def record_resume(self, output_dir: str | os.PathLike[str]) -> None:
+        """Make a load of `output_dir` take the checkpoint that was just loaded, until the next save there.
+
+        Call it after going back to an earlier checkpoint, so that a restart does not return to the abandoned steps.
+        """
+        self._saver.record_resume(parse_path(output_dir))
+
     def number_after(self, sequence: int) -> None:
         """Give later saves a higher sequence number than this, which is taken elsewhere. One rank may call it."""
         self._saver.least_sequence = sequence

@@ -41,6 +41,10 @@ class History(Struct, frozen=True):
         count = {self.start: self.seen[self.start] + 1}
         return replace(self, seen=self.seen | count, ancestry=self.ancestry | count)
 
+    def including(self, other: "History") -> "History":
+        """Return this history with a save that another saver made of the same state."""
+        return replace(self, seen=merge(self.seen, other.seen), ancestry=merge(self.ancestry, other.ancestry))
+
     def has_seen(self, other: "History") -> bool:
         """Return True if `other` is this save, or is known to be an earlier one."""
         return _includes(self.seen, other)
@@ -71,6 +75,7 @@ class ResumeNote(Struct, frozen=True):
     source: str  # the key of the checkpoint
     path: str  # where it was, for messages only
     passed: str = ""  # the key of the folder's newest checkpoint at that time
+    is_optional: bool = False  # if set, a resume goes on without a word when `source` is gone
 
     def encode(self) -> bytes:
         # Python's JSON keeps a path that is not valid UTF-8, which msgspec's refuses.

@@ -85,8 +85,13 @@ class CheckpointInfo:
         if not self.has_manifest:
             return self.descends_from(other)
         if not other.has_manifest:
+            if self.saved_here and not other.saved_here:
+                return self.descends_from(other)
             # A lower step is earlier even if its folder is new, since that may be an old one from a backup.
             return other.fingerprint in self.after_stock or (other.step or 0) <= (self.step or 0)
+        # A save in a copy of this folder has seen all that was copied, but must not displace what it left behind.
+        if other.saved_here and not self.saved_here:
+            return self.descends_from(other)
         return bool(self.history and other.history and self.history.has_seen(other.history))
 
     def descends_from(self, other: "CheckpointInfo") -> bool:

@@ -1,5 +1,7 @@
 """This module puts checkpoints in the order in which a resume prefers them, and rotation keeps them."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from paddle_resume.core.history import ResumeNote, length
@@ -12,14 +14,16 @@ def newest_first(found: Iterable[CheckpointInfo]) -> list[CheckpointInfo]:
     stock = sorted((info for info in found if not info.has_manifest), key=_stock_order, reverse=True)
     ordered = []
     for info in _last_saved_first([info for info in found if info.has_manifest]):
-        ordered += [other for other in stock if not info.has_seen(other)]
-        stock = list(filter(info.has_seen, stock))
+        ordered += [other for other in stock if _came_after(other, info)]
+        stock = [other for other in stock if not _came_after(other, info)]
         ordered.append(info)
-    left, ordered = ordered + stock, []
-    while left:
-        line, left = _split_line(left[0], left)
-        ordered += line
-    return ordered
+    return _with_ancestors(ordered + stock)
+
+
+def _came_after(stock: CheckpointInfo, native: CheckpointInfo) -> bool:
+    """Return True if the user returned to the stock Trainer in this folder after our save, and got further."""
+    is_later = (stock.step or 0) > (native.step or 0) and stock.fingerprint not in native.after_stock
+    return is_later and (stock.saved_here or not native.saved_here)
 
 
 def _stock_order(info: CheckpointInfo) -> tuple[int, bool]:
@@ -32,27 +36,30 @@ def _native_order(info: CheckpointInfo) -> tuple[int, bool, bool]:
 
 
 def _last_saved_first(found: list[CheckpointInfo]) -> list[CheckpointInfo]:
-    left = sorted((info for info in found if info.history), key=_native_order, reverse=True)
-    ordered: list[CheckpointInfo] = []
-    while left:
-        last: list[CheckpointInfo] = []
-        for info in left:
-            if not any(other.has_seen(info) for other in last):
-                last.append(info)
-        # Where the order is not known, a save into this very folder goes before a copy from elsewhere.
-        first = max(last, key=lambda info: (info.saved_here, info.saved_at or "", info.step or 0))
-        ordered += [first, *(info for info in left if info is not first and first.has_seen(info))]
-        left = [info for info in left if info is not first and not first.has_seen(info)]
-    return ordered + [info for info in found if not info.history]
+    known = sorted((info for info in found if info.history), key=_native_order, reverse=True)
+    last: list[CheckpointInfo] = []  # the saves that no other has seen
+    for info in known:
+        if not any(other.has_seen(info) for other in last):
+            last.append(info)
+    # Where the order is not known, a save into this very folder goes before a copy from elsewhere.
+    last.sort(key=lambda info: (info.saved_here, info.saved_at or "", info.step or 0), reverse=True)
+    known.sort(key=lambda info: next(at for at, other in enumerate(last) if other is info or other.has_seen(info)))
+    return known + [info for info in found if not info.history]
 
 
-def _split_line(
-    first: CheckpointInfo, found: Sequence[CheckpointInfo]
-) -> tuple[list[CheckpointInfo], list[CheckpointInfo]]:
-    """Return `first` with its ancestors, and the rest."""
-    others = [info for info in found if info is not first]
-    line = [info for info in others if first.descends_from(info)]
-    return [first, *line], [info for info in others if not first.descends_from(info)]
+def _with_ancestors(ordered: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
+    """Move the ancestors of each checkpoint up, so that they follow it."""
+    by_start: dict[str, list[int]] = defaultdict(list)
+    for at, info in enumerate(ordered):
+        by_start[info.lineage.start].append(at)
+    placed: dict[int, CheckpointInfo] = {}
+    for at, info in enumerate(ordered):
+        if at not in placed:
+            placed[at] = info
+            # Checkpoints without a history have no start, so each of them may be an ancestor.
+            related = sorted(other for start in {"", *info.lineage.ancestry} for other in by_start.get(start, ()))
+            placed |= {other: ordered[other] for other in related if info.descends_from(ordered[other])}
+    return list(placed.values())
 
 
 def is_pending(note: ResumeNote, ordered: Sequence[CheckpointInfo]) -> bool:
@@ -77,12 +84,11 @@ def follow_note(note: ResumeNote | None, ordered: list[CheckpointInfo]) -> list[
     source = next((info for info in ordered if note and info.key == note.source), None)
     if note is None or source is None or not is_pending(note, ordered):
         return ordered
-    line, rest = _split_line(source, ordered)
-    return line + rest
+    return _with_ancestors([source, *(info for info in ordered if info is not source)])
 
 
 def find_unordered(ordered: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
     """Return the checkpoints whose order with the last save is not known, headed by that save if there are any."""
-    native = [info for info in ordered if info.history]
-    unknown = [info for info in native if not native[0].has_seen(info)]
+    native = list(itertools.dropwhile(lambda info: not info.history, ordered))
+    unknown = [info for info in native if info.is_intact and not native[0].has_seen(info)]
     return [native[0], *unknown] if unknown else []

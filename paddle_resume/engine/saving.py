@@ -115,7 +115,7 @@ class Saver:
         called = time.monotonic()
         self.wait()
         writer = Writer(request.target, self._timeout)
-        store = self._stores.get(request.run) or self.prepare(request.run)
+        store = self._store_at(request.run)
 
         # Capture: name this rank's tensors as pieces, and encode its small values.
         captured = self._capture(request)
@@ -148,7 +148,7 @@ class Saver:
         # Rotate: delete what the retention no longer keeps. On several disks, `poll` does this once all have committed.
         def rotate() -> None:
             CheckpointManager(store.own_folder()).rotate(request.retention)
-            store.drop_obsolete_note()
+            store.update_resume_note()
 
         # Only the main thread reads from a device. Any other write goes to a thread, where it can time out.
         writer.start(
@@ -232,20 +232,24 @@ class Saver:
         self._claims.enter_context(store.claim())
         store.recover()
         self._stores[run] = store
-        self._start(store)
+        store.start_from(self._lineage)
         return store
+
+    def _store_at(self, run: Path) -> FolderStore:
+        return self._stores.get(run) or self.prepare(run)
 
     def descend_from(self, source: CheckpointInfo, newest_of: Path | None) -> None:
         """Make later saves descend from a loaded checkpoint. `newest_of` is its run, unless the user named it."""
         self._lineage, self._loaded = source.lineage, (source, newest_of)
         for store in self._stores.values():
-            self._start(store)
+            store.start_from(self._lineage)
 
-    def _start(self, store: FolderStore) -> None:
-        store.start_from(self._lineage)
+    def record_resume(self, run: Path) -> None:
+        """Leave a note in the run's folder if the last load took another checkpoint than "auto" would."""
+        store = self._store_at(run)
         if self._loaded:
-            source, run = self._loaded
-            if any(ranks.gather(run is None or run.resolve() != store.location.resolve())):
+            source, newest_of = self._loaded
+            if any(ranks.gather(newest_of is None or newest_of.resolve() != run.resolve())):
                 store.note_resume(source)
 
     def reserve(self, *, weights_only: bool) -> None:

@@ -39,13 +39,14 @@ class Written(NamedTuple):
 
 
 def _has_diverged(piece: Piece, data: Bytes) -> bool:
-    """Return True if a weight is not finite, or if other optimizer state holds NaN. An infinite moment does no harm."""
+    """Return True for NaN, or for a weight of plus infinity. Models forbid things with a weight of minus infinity."""
     if piece.dtype not in _INFINITY or not data.size:
         return False
     width = ITEM_SIZES[piece.dtype]
     # Comparing bits needs no temporary array, and is as fast for bfloat16 as for float32.
-    highest = max(int(data.view(f"i{width}").max()), int(data.view(f"u{width}").max()) - (1 << 8 * width - 1))
-    return highest >= _INFINITY[piece.dtype] + (piece.section == "optimizer" and piece.slot != MASTER)
+    positive, negative = int(data.view(f"i{width}").max()), int(data.view(f"u{width}").max()) - (1 << 8 * width - 1)
+    is_weight = piece.section == "model" or piece.slot == MASTER  # An infinite moment only stops the updates.
+    return max(positive + is_weight, negative) > _INFINITY[piece.dtype]
 
 
 class _BlockWriter:

@@ -44,9 +44,10 @@ def catch_up(local: FolderStore, mirror: ObjectStore) -> None:
 def _catch_up(local: FolderStore, held: list[CheckpointInfo], mirror: ObjectStore) -> None:
     manager, remote = CheckpointManager(local, mirror), CheckpointManager(mirror).candidates(strict=not held)
     note, own_note = mirror.read_resume_note(), local.read_resume_note()
-    if note and not own_note and order.is_pending(note, remote) and order.is_pending(note, held):
+    is_new = note and not own_note and order.is_pending(note, remote) and order.is_pending(note, held)
+    if note and is_new and any(info.key == note.source for info in remote):
         # A job went back on another disk. This one must follow, and not return to what that job abandoned.
-        local.write_resume_note(note)
+        local.write_resume_note(own_note := note)
         held = [info for info in held if info.key == note.source]
 
     def take(info: CheckpointInfo) -> CheckpointInfo | None:
@@ -61,8 +62,14 @@ def _catch_up(local: FolderStore, held: list[CheckpointInfo], mirror: ObjectStor
             logger.warning(f"{info.name} is not whole on the disks of this job. Looking in the mirror.")
         return None
 
-    if chosen := manager.choose(take, _interleave([info for info in held if not info.non_finite], remote)):
+    candidates = _interleave([info for info in held if not info.non_finite], remote)
+    if own_note and order.is_pending(own_note, [*remote, *held]):
+        candidates = [info for info in [*held, *remote] if info.key == own_note.source] + candidates
+    if chosen := manager.choose(take, candidates):
         _fetch_best(chosen, remote, mirror, local)
+        if not (own_note and order.is_pending(own_note, held)):
+            damaged = [info for info, _ in manager.passed_over]
+            _note_abandoned(chosen, [info for info in remote if info not in damaged], local)
 
 
 def _interleave(held: Sequence[CheckpointInfo], remote: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
@@ -76,17 +83,36 @@ def _interleave(held: Sequence[CheckpointInfo], remote: Sequence[CheckpointInfo]
             waiting.append((number, info))
     ordered = []
     for info in remote:
-        while waiting and info.sequence is not None and waiting[-1][0] >= info.sequence:
+        while waiting and info.sequence is not None and _is_as_new(*waiting[-1], info):
             ordered.append(waiting.pop()[1])
         ordered.append(info)
     return ordered
+
+
+def _is_as_new(number: int, held: CheckpointInfo, remote: CheckpointInfo) -> bool:
+    """Go by the histories. Without them, or where they do not tell, go by the numbers unless `held` is a copy."""
+    if not held.lineage.start:
+        return bool(set(held.origins) & set(remote.origins) or not held.origins) and number >= (remote.sequence or 0)
+    if held.lineage.has_seen(remote.lineage):
+        return True
+    return held.saved_here and not remote.descends_from(held) and number >= (remote.sequence or 0)
+
+
+def _note_abandoned(chosen: CheckpointInfo, remote: Sequence[CheckpointInfo], local: FolderStore) -> None:
+    """If the mirror has later saves than the chosen one, make the run's next saves count as later than those too."""
+    last = next((info for info in order.newest_first(remote) if info.history), None)
+    if last and last.lineage.has_seen(chosen.lineage) and last.key != chosen.key:
+        history = last.lineage.begin(uuid.uuid4().hex[:12], chosen.lineage)
+        local.write_resume_note(ResumeNote(history, now(), chosen.key, str(chosen.path), last.key, is_optional=True))
 
 
 def _fetch_best(
     chosen: CheckpointInfo, remote: Sequence[CheckpointInfo], store: ObjectStore, local: FolderStore
 ) -> None:
     """Download the chosen checkpoint's best one too. --load_best_model_at_end will want it."""
-    earlier = (info for info in remote if 0 < (info.sequence or 0) < (chosen.sequence or 0))
+    earlier = (
+        info for info in remote if info.history and info.key != chosen.key and chosen.lineage.has_seen(info.history)
+    )
     best = next((info for info in earlier if info.name == chosen.best), None)
     if best and not ((held := local.get(best.name)) and local.is_whole(held)):
         try:
@@ -112,10 +138,8 @@ def download(store: ObjectStore, parent: ObjectStore, run: FolderStore, *, mirro
         raise store.not_found()
     remote = source.list_checkpoints()
     _fetch_best(chosen, remote, source, target)
-    if source.location == mirror and remote[0].key != chosen.key:
-        # The run goes back within its mirror, so later saves must count as later than those that it abandons there.
-        history = remote[0].lineage.begin(uuid.uuid4().hex[:12], chosen.lineage)
-        run.write_resume_note(ResumeNote(history, now(), chosen.key, str(chosen.path), remote[0].key))
+    if source.location == mirror:
+        _note_abandoned(chosen, remote, run)
     # Other disks may hold an earlier job's download of the same name, which the load would mix with this one.
     fresh, own = {info.name for info in target.list_checkpoints()}, FolderStore(target.location)
     with run.writing():

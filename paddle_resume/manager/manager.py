@@ -36,8 +36,13 @@ class RotatedError(CheckpointNotFoundError):
 def _advise(fault: UnreadableCheckpointError) -> UnreadableCheckpointError:
     return UnreadableCheckpointError(
         f"{fault} That does not prove it damaged, so no older checkpoint is taken in its place. Mend the disk or the "
-        "mount and try again, or pass another checkpoint's path."
+        "mount and try again, move it away if it is not needed, or pass another checkpoint's path."
     )
+
+
+def _warn_if_not_finite(info: CheckpointInfo, outcome: str) -> None:
+    if info.non_finite:
+        logger.warning(f"NOT FINITE: In {info.path}, {listed(info.non_finite)} holds NaN or infinity. {outcome}")
 
 
 class CheckpointManager:
@@ -105,10 +110,12 @@ class CheckpointManager:
                     f"{what} As it went back, {found[0].name} is passed over. To return to it, pass its path."
                 )
             return order.follow_note(note, found)
+        if note.is_optional:
+            return found
         advice = f"Pass that path again, or delete {self.store.location / names.RESUME_NOTE} to go on without it."
-        if found and strict:
+        if strict:
             raise CheckpointNotFoundError(f"{what} That checkpoint is not in this folder. {advice}")
-        logger.warning(f"{what} {advice}")
+        logger.warning(f"{what} That checkpoint is not in this folder, and is passed over. {advice}")
         return found
 
     def _without_unreadable(self, found: list[CheckpointInfo]) -> list[CheckpointInfo]:
@@ -123,13 +130,9 @@ class CheckpointManager:
         return readable
 
     def _finite_first(self, found: list[CheckpointInfo]) -> list[CheckpointInfo]:
-        has_finite = any(info.fault is None and not info.non_finite for info in found)
-        for info in itertools.takewhile(lambda info: info.non_finite or not info.is_intact, found):
-            if info.non_finite:
-                outcome = "It is passed over." if has_finite else "No finite checkpoint is left to go back to."
-                logger.warning(
-                    f"NOT FINITE: In {info.path}, {listed(info.non_finite)} holds NaN or infinity. {outcome}"
-                )
+        if any(info.fault is None and not info.non_finite for info in found):
+            for info in itertools.takewhile(lambda info: info.non_finite or not info.is_intact, found):
+                _warn_if_not_finite(info, "It is passed over.")
         return sorted(found, key=lambda info: bool(info.non_finite))
 
     def choose(self, attempt: Callable[[CheckpointInfo], T | None], among: Sequence[CheckpointInfo]) -> T | None:
@@ -141,6 +144,7 @@ class CheckpointManager:
         for info in among:
             try:
                 if (result := self.try_one(attempt, info)) is not None:
+                    _warn_if_not_finite(info, "No finite checkpoint is left to go back to.")
                     return result
             except DamagedCheckpointError as fault:
                 warn_damaged(info.path, fault)

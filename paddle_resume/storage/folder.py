@@ -4,16 +4,17 @@ import contextlib
 import os
 import shutil
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import msgspec
 
 from paddle_resume import formats
 from paddle_resume.core import names, order
 from paddle_resume.core.history import History, ResumeNote, length, merge
-from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.info import CheckpointInfo, lookup
 from paddle_resume.core.manifest import Manifest, Node, checksum, now
 from paddle_resume.distributed.coordinator import ALONE, Coordinator
 from paddle_resume.errors import (
@@ -35,6 +36,8 @@ from paddle_resume.storage.inventory import Inventory, Part, key_of
 
 _LOCK_ADVICE = "Stop it, or use another output_dir."
 READER_ADVICE = "Pass the folder of a checkpoint or of a run."
+
+_claiming: "weakref.WeakSet[FolderStore]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -231,6 +234,7 @@ class FolderStore(Store):
                 if rank == left[0]:
                     self._lock = locks.enter_context(self.locked())
                     locks.callback(setattr, self, "_lock", None)
+                    _claiming.add(self)
                     probe = commit.new_staging(self.location)
             folder = self.location / str(self.coordinator.gather(probe and probe.name)[left[0]])
             with self.writing():
@@ -296,15 +300,21 @@ class FolderStore(Store):
         """Put the note into the folder of every disk. Call on all ranks."""
         with self.writing():
             if self.is_leader:
-                with commit.scratch(self.location) as folder:
-                    commit.write_durably(folder / names.RESUME_NOTE, note.encode())
-                    (folder / names.RESUME_NOTE).replace(self.location / names.RESUME_NOTE)
-                commit.fsync(self.location)
+                self._write_own_note(note)
 
-    def drop_obsolete_note(self) -> None:
+    def _write_own_note(self, note: ResumeNote) -> None:
+        with commit.scratch(self.location) as folder:
+            commit.write_durably(folder / names.RESUME_NOTE, note.encode())
+            (folder / names.RESUME_NOTE).replace(self.location / names.RESUME_NOTE)
+        commit.fsync(self.location)
+
+    def update_resume_note(self) -> None:
+        """After a commit, remove this disk's note if it is obsolete, or else stop it from holding up a resume."""
         with contextlib.suppress(OSError, CheckpointError):
             if (note := self._read_own_note()) and order.is_obsolete(note, self._scan()):
                 (self.location / names.RESUME_NOTE).unlink()
+            elif note and not note.is_optional:
+                self._write_own_note(msgspec.structs.replace(note, is_optional=True))
 
     def tidy(self) -> None:
         """Clear away what a killed save or download left on rank 0's disk. Call on all ranks."""
@@ -320,14 +330,19 @@ class FolderStore(Store):
         return self.stage_in(commit.new_staging(self.location), name)
 
     def _check_still_ours(self) -> None:
-        """Raise if the folder was moved away or lost its lock, and another job has taken the name since."""
-        advice = "This job's folder or its lock was moved or deleted, so it saves nothing more. Stop one of the two."
-        if self._lock and (self._lock.parent != self.location.resolve() or lock.renew(self._lock, advice)):
-            self._lock_was_lost = True
-        if self._lock_was_lost:
-            newest = next((info for info in self._scan() if info.history), None)
-            if newest and not self.history.has_seen(newest.lineage):
-                raise SaveError(f"Another job has saved {newest.path}. {advice}")
+        """Raise if the folder was moved away, or if it lost its lock and another job has used it since."""
+        if self._lock is None:
+            return
+        if self._lock.parent != self.location.resolve() or lock.was_moved(self._lock):
+            raise SaveError(
+                f"{self.location} is no longer the folder that this job locked, which was moved. Nothing is saved or "
+                'deleted there. To go on, resume with "auto" in the moved folder.'
+            )
+        advice = "This job's lock was deleted. Stop one of the two."
+        self._lock_was_lost |= lock.renew(self._lock, advice)
+        newest = next((info for info in self._scan() if info.history), None) if self._lock_was_lost else None
+        if newest and not self.history.has_seen(newest.lineage):
+            raise SaveError(f"Another job has saved {newest.path}. {advice}")
 
     def stage_in(self, folder: Path, name: str) -> Staging:
         """Return `folder` as the staging folder of the checkpoint `name`, with what is in that checkpoint's way."""
@@ -342,6 +357,10 @@ class FolderStore(Store):
         """Give the next save its numbers, with a sequence number above `taken`. Every rank calls this for each save."""
         self.sequence = max(self.sequence, taken) + 1
         self.history = self.history.next_save()
+        # Several savers in one process share the lock, and each must know of the others' saves.
+        for other in [other for other in _claiming if other._lock == self._lock and other._lock]:
+            other.sequence = max(other.sequence, self.sequence)
+            other.history = other.history.including(self.history)
 
     def add_history(self, draft: Manifest, save: str, pieces: int) -> Manifest:
         """Return the manifest with its place in the run. On several disks, add the save's id and count of pieces."""
@@ -393,6 +412,7 @@ def _keep_as(target: Path, manifest: Manifest) -> str | None:
     if not formats.NATIVE.is_committed(target):
         return None
     old, new = describe(target), CheckpointInfo.from_manifest(target, target.name, manifest)
+    new = replace(new, saved_here=_was_saved_in(target.parent, new))
     if old.damage_noted or isinstance(old.fault, DamagedCheckpointError):
         return names.DAMAGED
     is_worse = new.non_finite and not old.non_finite
@@ -401,6 +421,14 @@ def _keep_as(target: Path, manifest: Manifest) -> str | None:
 
 def _folder_id(path: Path) -> str:
     return checksum(os.fsencode(os.path.realpath(path)))
+
+
+def _was_saved_in(run: Path, info: CheckpointInfo) -> bool:
+    if info.history:
+        return info.history.folder == _folder_id(run)
+    # The stock Trainer records the path as it was typed, perhaps relative to another folder, so only the name counts.
+    name = PurePath(lookup(info.metadata, str, "arguments", "output_dir") or "").name
+    return name in ("", os.path.basename(os.path.abspath(run)), os.path.basename(os.path.realpath(run)))
 
 
 def _is_dangling(path: Path) -> bool:
@@ -447,7 +475,7 @@ def describe(folder: Path) -> CheckpointInfo:
         weights_only=weights_only,
         damage_noted=os.path.lexists(folder / names.DAMAGE_NOTE),
         is_link=os.path.islink(folder),
-        saved_here=bool(info.history and info.history.folder == _folder_id(folder.parent)),
+        saved_here=_was_saved_in(folder.parent, info),
     )
 
 

@@ -54,8 +54,15 @@ def locked(run: Path, advice: str) -> Iterator[Path]:
             os.close(_descriptors.pop(path))
 
 
+def was_moved(path: Path) -> bool:
+    """Return True if the file that this process has locked still exists, but under another path."""
+    with contextlib.suppress(OSError):
+        return not _is_ours(path, _descriptors[path]) and os.fstat(_descriptors[path]).st_nlink > 0
+    return False
+
+
 def renew(path: Path, advice: str) -> bool:
-    """Take a lock again if its file was moved or deleted, and return True if that was needed."""
+    """Take a lock again if its file was deleted, and return True if that was needed."""
     if _is_ours(path, _descriptors[path]):
         return False
     path.parent.mkdir(parents=True, exist_ok=True)

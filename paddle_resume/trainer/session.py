@@ -111,6 +111,7 @@ class TrainSession:
             resuming.enter_context(self._resuming(steering, weights_only=bool(args.ignore_load_lr_and_optim)))
             if flags.saves(args):
                 self._io.prepare(args.output_dir)
+                self._io.record_resume(args.output_dir)
             if flags.watches(args):
                 watch = Watch(args, self._run, self.signals, self.clock)
                 steering.interruptions = Interruptions(trainer, watch, self._commits, self._tracker)
@@ -161,6 +162,8 @@ class TrainSession:
         self._chosen = chosen
         with self._steering.leaving_epoch(), self._resuming(self._steering, weights_only=False):
             pass  # on_train_begin is not fired again
+        if flags.saves(self._trainer.args):
+            self._io.record_resume(self._trainer.args.output_dir)
 
     @contextlib.contextmanager
     def _resuming(self, steering: Steering, *, weights_only: bool) -> Iterator[None]:

@@ -91,9 +91,10 @@ class Run(RuleBasedStateMachine):
         self.saves[save.number] = save
         return save, job.save(step, [save.number, 0 if save.is_finite else np.nan], {"number": str(save.number)})
 
-    @initialize()
-    def first_save(self):
-        self.save(1, True, 3)
+    @initialize(count=st.integers(1, 5))
+    def first_saves(self, count):
+        for _ in range(count):
+            self.save(2, True, 5)
 
     @rule(steps=st.integers(1, 2), is_finite=st.sampled_from([True, True, False]), limit=LIMITS)
     def save(self, steps, is_finite, limit):
@@ -107,14 +108,13 @@ class Run(RuleBasedStateMachine):
         CheckpointManager(FolderStore(self.out)).rotate(Retention(limit))
         if is_finite and not self.has_dangling_link():
             assert set(map(Path, announced)) == before - set(self.out.iterdir()), "prune and rotation disagree"
-        self.job.store.drop_obsolete_note()
+        self.job.store.update_resume_note()
         held = self.held()
         assert self.head in held
         assert not finite or finite[0] in held, "the newest finite checkpoint was deleted"
         if is_finite:
             counted = [save for save in held if not (save.is_damaged or save.is_foreign or held[save].is_symlink())]
-            line = [save for save in self.head.line() if self.out / f"checkpoint-{save.step}" in before]
-            lost = [save for save in line if save not in self.held("*") and save in finite]
+            lost = [save for save in finite if save not in held]
             assert not lost or set(counted) <= set(self.head.line()), "an abandoned checkpoint outlived an ancestor"
 
     @rule(limit=LIMITS)

@@ -150,15 +150,16 @@ def test_a_fallback_after_going_back_does_not_reach_the_abandoned_steps(out):
     assert get_last_checkpoint(out) == str(out / "checkpoint-4")
 
 
-def test_a_job_whose_folder_was_moved_does_not_save_into_its_successors(tmp_path):
+@pytest.mark.parametrize("away", [Path.rename, lambda out, _: shutil.rmtree(out)], ids=["moved", "deleted"])
+def test_a_job_whose_folder_is_gone_does_not_save_into_its_successors(tmp_path, away):
     out = tmp_path / "out"
     run(tmp_path / "new", max_steps=2)
     old = ShardingIO(models.Smooth())
     old.save(out, 10)
-    out.rename(tmp_path / "out.old")
+    away(out, tmp_path / "out.old")
     (tmp_path / "new").rename(out)
     for step in (11, 12):
-        with pytest.raises(SaveError, match=r"Another job has saved .*checkpoint-2.* moved or deleted"):
+        with pytest.raises(SaveError, match=r"no longer the folder that this job locked|Another job has saved"):
             old.save(out, step, total_limit=1)
     old.close()
     assert names_in(out) == ["checkpoint-1", "checkpoint-2"]
@@ -191,7 +192,76 @@ def test_a_half_copied_checkpoint_is_named(out):
     assert (resumed.first_step, said(resumed, "checkpoint-8 is passed over")) == (6, True)
 
 
+def test_a_branch_from_a_copy_of_the_folder_does_not_displace_the_run(tmp_path):
+    out = tmp_path / "out"
+    run(out, **EVERY_2)
+    branch = shutil.copytree(out, tmp_path / "branch")
+    run(branch, branch / "checkpoint-2", max_steps=3)
+    shutil.copytree(branch / "checkpoint-3", out / "checkpoint-3")
+    resumed = run(out, "auto", max_steps=9, save_total_limit=2)
+    assert (resumed.first_step, said(resumed, "whether checkpoint-3"), steps_in(out)) == (8, True, [3, 8, 9])
+
+
+def test_nor_does_another_runs_stock_checkpoint(tmp_path):
+    out, options = tmp_path / "out", {"model": models.llama, "data": data.Tokens, "save_steps": 2}
+    run(out, max_steps=2, **options)
+    run_stock(tmp_path / "other", max_steps=6, **options)
+    shutil.copytree(tmp_path / "other/checkpoint-6", out / "checkpoint-6")
+    resumed = run(out, "auto", max_steps=4, save_total_limit=1, **options)
+    assert (resumed.first_step, said(resumed, "whether checkpoint-6"), steps_in(out)) == (2, True, [4, 6])
+
+
+def test_nor_does_the_first_checkpoint_on_a_new_disk_with_a_mirror(tmp_path, store):
+    run(tmp_path / "base", max_steps=5)
+    run(tmp_path / "lost", tmp_path / "base", max_steps=8, save_steps=4, checkpoint_mirror=store.url)
+    shutil.copytree(tmp_path / "base/checkpoint-5", tmp_path / "new/checkpoint-5")
+    assert run(tmp_path / "new", "auto", max_steps=9, checkpoint_mirror=store.url).first_step == 8
+
+
+def test_auto_does_not_start_fresh_where_a_resume_from_elsewhere_died(tmp_path, saved):
+    crash_after(5, tmp_path, saved[0] / "checkpoint-4")
+    with pytest.raises(CheckpointNotFoundError, match="told to resume from"):
+        run(tmp_path, "auto", **EVERY_2)
+    assert run(tmp_path, False, **EVERY_2).first_step == 0
+    assert names_in(tmp_path) == names_in(saved[0])
+
+
+def test_a_note_does_not_hold_up_a_folder_that_was_emptied_after_later_saves(out):
+    crash_after(5, out, out / "checkpoint-4", save_steps=1)
+    for path in checkpoints(out):
+        shutil.rmtree(path)
+    assert run(out, "auto", max_steps=1).first_step == 0
+
+
+def test_a_load_goes_back_only_if_the_loop_says_so(tmp_path):
+    io = ShardingIO(models.Smooth())
+    for step in (1, 2):
+        io.save(tmp_path, step)
+    io.load(tmp_path / "checkpoint-1")
+    assert io.load(tmp_path).step == 2
+    io.load(tmp_path / "checkpoint-1")
+    io.record_resume(tmp_path)
+    assert io.load(tmp_path).step == 1
+
+
 # What rotation may delete.
+
+
+def test_savers_in_one_process_rotate_each_others_saves(tmp_path):
+    io = ShardingIO(model := models.Smooth())
+    for step in (1, 3, 5):
+        io.save(tmp_path, step, total_limit=2)
+        ShardingIO(model).save(tmp_path, step + 1, total_limit=2)
+    io.save(tmp_path, 7, total_limit=2)
+    assert steps_in(tmp_path) == [6, 7]
+
+
+def test_the_mirror_rotates_a_diverged_save_of_a_lost_disk(tmp_path, store):
+    options = {"model": models.Smooth, "save_total_limit": 1, "checkpoint_mirror": store.url, "save_steps": 3}
+    run(tmp_path / "lost", callbacks=[Poison, at("on_step_end", 6, s3.wait_for_uploads)], max_steps=6, **options)
+    assert store.folders() == ["checkpoint-3", "checkpoint-6"]
+    assert run(tmp_path / "new", "auto", max_steps=7, **options | {"save_steps": 7}).first_step == 3
+    assert [name for name in store.folders() if name.startswith("checkpoint")] == ["checkpoint-7"]
 
 
 class Masked(models.Smooth):
@@ -258,7 +328,7 @@ def test_nan_is_found_in_the_slices_of_stage_3(tmp_path):
 
 def test_with_no_finite_checkpoint_the_newest_is_named_and_taken(tmp_path, log):
     io = ShardingIO(model := models.Smooth())
-    model.parameters()[1].set_value(paddle.full([8], -float("inf")))
+    model.parameters()[1].set_value(paddle.full([8], float("inf")))
     for step in (1, 2, 3):
         io.save(tmp_path, step, total_limit=2)
     assert (steps_in(tmp_path), io.load(tmp_path).step) == ([2, 3], 3)

@@ -185,5 +185,5 @@ def test_the_writer_finds_divergence_as_numpy_does(tmp_path_factory, dtype, numb
     array = np.array(numbers, DTYPES[dtype])
     piece = Piece("optimizer" if slot else "model", "w", dtype, array.shape, slot)
     written = write_tensors(tmp_path_factory.mktemp("file") / "file", [payload(piece, array, is_trained)])
-    is_bad = np.isnan(array) if slot == "moment2" else ~np.isfinite(array)
+    is_bad = np.isnan(array) if slot == "moment2" else np.isnan(array) | (array == np.inf)
     assert written.non_finite == [str(piece.key)] * bool(is_trained and is_bad.any())

@@ -1,8 +1,10 @@
 """python -m tests.soak [--seed N] [--starts N] [--minutes M]"""
 
 import argparse
+import multiprocessing
 import os
 import shutil
+import sys
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,7 +16,7 @@ def main():
     parser = argparse.ArgumentParser(description="Kill, signal, damage, resize and roll back one run at random.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--starts", type=int, default=200, help="that are cut short, for each kind of disk")
-    parser.add_argument("--minutes", type=float, default=40, help="after which a kind of disk counts as failed")
+    parser.add_argument("--minutes", type=float, default=60, help="after which a kind of disk counts as failed")
     args = parser.parse_args()
 
     folder = Path("soak_output").absolute()
@@ -25,23 +27,34 @@ def main():
     with (folder / "log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    for number, (name, kind) in enumerate(KINDS.items()):
-        trial = Trial(folder / str(number), args.seed, args.starts, minutes=args.minutes, **kind)
-        try:
-            outcome = trial.run()
-        except Exception as error:
-            print(f"{name}: FAILED at start {trial.count}, with seed {args.seed}: {error!r}", file=terminal, flush=True)
-            raise
-        rows = {
-            **dict(sorted(outcome.events.items())),
-            "layouts": len(outcome.layouts),
-            "steps": outcome.steps,
-            "steps trained again": outcome.repeated,
-            "largest difference": f"{outcome.difference:.1e}",
-            "seconds": round(outcome.seconds),
-        }
-        lines = (f"  {row:<30}{value:>8}" for row, value in rows.items())
-        print(f"{name}: every sample once in each epoch.", *lines, sep="\n", file=terminal, flush=True)
+    trials = [
+        multiprocessing.get_context("fork").Process(target=run, args=(name, folder / str(number), args, terminal))
+        for number, name in enumerate(KINDS)
+    ]
+    for trial in trials:
+        trial.start()
+    for trial in trials:
+        trial.join()
+    sys.exit(any(trial.exitcode for trial in trials))
+
+
+def run(name, folder, args, terminal):
+    trial = Trial(folder, args.seed, args.starts, minutes=args.minutes, **KINDS[name])
+    try:
+        outcome = trial.run()
+    except Exception as error:
+        print(f"{name}: FAILED at start {trial.count}, with seed {args.seed}: {error!r}", file=terminal, flush=True)
+        raise
+    rows = {
+        **dict(sorted(outcome.events.items())),
+        "layouts": len(outcome.layouts),
+        "steps": outcome.steps,
+        "steps trained again": outcome.repeated,
+        "largest difference": f"{outcome.difference:.1e}",
+        "seconds": round(outcome.seconds),
+    }
+    lines = (f"  {row:<30}{value:>8}" for row, value in rows.items())
+    print(f"{name}: every sample once in each epoch.", *lines, sep="\n", file=terminal, flush=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from tests.kit.nodes import disk_of
 
 SAMPLES = 120
 STEPS_IN_EPOCH = SAMPLES // GLOBAL_BATCH
+FULL_RATE_EPOCHS = 55  # a longer run takes smaller steps
 # A start waits this many steps after its cue for the blow, so that a busy machine cannot let the run get ahead.
 LEASH = 3
 
@@ -87,7 +88,9 @@ class Diverge(stock.TrainerCallback):
 def train(start):
     """The rank's weights and optimizer state at the run's end, or the step at which it was asked to stop."""
     diary = Diary(start)
-    options = SMOOTH | LAYOUTS[start.layout].options() | start.flags
+    # Layouts round differently, and training amplifies that with the distance covered, even with no checkpoint at all.
+    rate = SMOOTH["learning_rate"] * min(1, FULL_RATE_EPOCHS / start.epochs)
+    options = SMOOTH | {"learning_rate": rate} | LAYOUTS[start.layout].options() | start.flags
     with disk_of(start.disks, start.seats) as own:
         diary.result = runs.build(
             own,
