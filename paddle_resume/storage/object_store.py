@@ -321,10 +321,15 @@ class ObjectStore(Store):
             new = current[info.name]
             if new is not info and new.has_seen(info) and (info.non_finite or not new.non_finite):
                 self.delete(info)
-                intact.remove(info)
                 logger.info(f"Deleted {info.path}, which was replaced.")
-        if (note := self.read_resume_note()) and is_obsolete(note, intact):
-            self.bucket.delete(names.RESUME_NOTE)
+
+    def update_resume_note(self) -> None:
+        """After rotation, remove the note if it is obsolete. If the store is away, the next upload tries again."""
+        with contextlib.suppress(MirrorError):
+            if note := self.read_resume_note():
+                intact = [info for info in self.describe_all(self.list_objects()) if info.is_intact]
+                if is_obsolete(note, intact):
+                    self.bucket.delete(names.RESUME_NOTE)
 
     def clear_leftovers(self, listing: Listing) -> set[str]:
         """Delete the folders whose upload or deletion did not finish, and return their names."""

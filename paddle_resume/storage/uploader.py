@@ -183,6 +183,7 @@ class Uploader:
             logger.warning(f"{error} Older checkpoints there are deleted after the next upload.")
         else:
             self._rotate()
+            self.store.update_resume_note()
 
 
 @contextlib.contextmanager

@@ -120,8 +120,9 @@ def test_going_back_to_a_checkpoint_elsewhere_stops_auto_until_it_is_named_again
     assert run(out, "auto", **EVERY_2).first_step == 5
 
 
-def test_going_back_sticks_although_the_disk_is_lost_too(tmp_path, store, saved):
-    options = EVERY_2 | {"checkpoint_mirror": store.url}
+@pytest.mark.parametrize("save_steps", [2, 4])
+def test_going_back_sticks_although_the_disk_is_lost_too(tmp_path, store, saved, save_steps):
+    options = EVERY_2 | {"checkpoint_mirror": store.url, "save_steps": save_steps}
     store.copy_in(*checkpoints(saved[0]))
     crash_after(5, tmp_path / "lost", f"{store.url}/checkpoint-4", checkpoint_mirror=store.url)
     s3.wait_for_uploads()
