@@ -14,8 +14,8 @@ DEMO_ENV := $(VENV)/.installed
 DEMO_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo bench bench-scale soak test test-hosts test-install test-kills test-long test-moves test-quick
-.PHONY: lint lock lock-hosts
+.PHONY: demo bench bench-scale soak test test-device test-hosts test-install test-kills test-long test-moves test-quick
+.PHONY: bench-device test-device-sample lint lock lock-hosts
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -33,6 +33,18 @@ test-kills: $(VENV)/.installed
 test-moves: $(VENV)/.installed
 	EVERY_MOVE=1 $(BIN)/python -m pytest tests/elastic/test_layouts.py
 
+# A real device needs the user's own Paddle, and its ranks take the devices one test at a time.
+ifeq ($(filter-out cpu CPU,$(DEVICE)),)
+test-device: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 tests/device
+else
+test-device:
+	$(PYTHON) -m pytest tests/device
+endif
+
+test-device-sample: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 tests/device -m "not long"
+
 test-hosts: $(VENV)/.installed .venv-paddlenlp2/.installed .venv-paddleformers/.installed
 	scripts/test_hosts.sh $(VENV) .venv-paddlenlp2 .venv-paddleformers
 
@@ -45,6 +57,9 @@ soak: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/bench.py
+
+bench-device: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.device
 
 bench-scale: $(VENV)/.installed
 	$(BIN)/python benchmarks/scale.py

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the wheel, installs it into the other hosts' environments, and runs tests/hosts/each in each, outside the checkout.
+# Builds the wheel, installs it into the other hosts' environments, and runs their tests in each, outside the checkout.
 # Usage: test_hosts.sh PRIMARY_ENVIRONMENT OTHER_ENVIRONMENT...
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -27,7 +27,8 @@ jobs=()
 for environment in "$@"; do
     bin=$(realpath --no-symlinks "$environment/bin")
     name=$(basename "$environment")
-    (cd "$work" && "$bin/python" -m pytest -q --disable-warnings --basetemp "tmp$name" tests/hosts/each >"$name.log" 2>&1) &
+    pytest=("$bin/python" -m pytest -q --disable-warnings --basetemp "tmp$name")
+    (cd "$work" && "${pytest[@]}" tests/hosts/each && DEVICE= "${pytest[@]}" tests/device -m each_host) >"$work/$name.log" 2>&1 &
     jobs+=("$!:$name")
     # Each host trades checkpoints with those before it.
     HOST_PYTHONS+=$'\n'$(printf %q "$bin/python")

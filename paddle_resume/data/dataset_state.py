@@ -95,7 +95,7 @@ class Stateful:
     def __iter__(self) -> Iterator[Any]:
         if self._loaded is None or self.initial is None:
             return iter(self._items)
-        generators = rng.CpuState()
+        generators = rng.GlobalState()
         items, opening = self._open()
         if self._opening is None:
             self._opening = opening

@@ -10,7 +10,7 @@ import paddle
 import xxhash
 
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import digest, try_encode
+from paddle_resume.state.tensors import cpu_bytes, try_encode
 
 UNKNOWN = 0
 _DATA = (int, float, str, bytes, list, tuple, dict, np.ndarray, np.generic, paddle.Tensor)
@@ -19,7 +19,7 @@ _DATA = (int, float, str, bytes, list, tuple, dict, np.ndarray, np.generic, padd
 def _summarise(value: Any) -> Any:
     """Return plain values that stand for an object which MessagePack cannot encode."""
     if isinstance(value, paddle.Tensor):
-        return value.shape, digest([value])
+        return value.shape, xxhash.xxh3_64_intdigest(cpu_bytes(value).data)
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):

@@ -264,6 +264,6 @@ class _Reader(paddle.io.Dataset):
     def _read_samples(self, job: Job) -> list[Any]:
         samples = []
         for index, seed in zip(*job, strict=True):
-            rng.seed_cpu(seed)
+            rng.seed_all(seed)
             samples.append(self._loader.dataset[index])
         return samples

@@ -52,7 +52,7 @@ class ReplaySource(Source):
         self._batching = batching
         self._of_indices = of_indices
         self._forgets_epochs = of_indices and samplers.forgets_epochs(self._iterable)
-        self._fork: tuple[rng.CpuState, rng.PrivateGenerators] | None = (
+        self._fork: tuple[rng.GlobalState, rng.PrivateGenerators] | None = (
             None  # a sampler's generators, at the fork and now
         )
 
@@ -82,7 +82,7 @@ class ReplaySource(Source):
     def _count_samples(self, item: Any) -> int:
         return len(item) if self._of_indices else self._batching.batch_size
 
-    def _iterate(self, state: rng.CpuState) -> Iterator[Any]:
+    def _iterate(self, state: rng.GlobalState) -> Iterator[Any]:
         """Yield one epoch's items, starting with the global generators in `state`.
 
         The first item draws from the global generators, as in the stock loop. A sampler's later items draw from a fork
@@ -102,8 +102,8 @@ class ReplaySource(Source):
         # If only the sampler draws from a generator, the next epoch must not repeat this one's numbers.
         if self._fork is not None:
             forked_at, private = self._fork
-            ended = private.state.plain()
-            rng.CpuState({name: ended[name] for name in forked_at.equal_to(rng.CpuState())}).apply()
+            ended, drawn_from = private.state.plain(), forked_at.differing_from(rng.GlobalState())
+            rng.GlobalState({name: ended[name] for name in ended.keys() - drawn_from}).apply()
             self._fork = None
 
     def batches(self, cursor: Cursor) -> Batches:
@@ -142,14 +142,14 @@ class ReplaySource(Source):
         if count < wanted and same_ranks:
             raise make_too_short_error(self.kind, count * world, cursor.samples)
 
-    def _has_drawn(self, since: rng.CpuState) -> bool:
+    def _has_drawn(self, since: rng.GlobalState) -> bool:
         """Return True if iterating may have drawn from the generators since they were in that state."""
-        return self._fork is None or len(since.equal_to(self._fork[1].state)) < len(rng.CPU_GENERATORS)
+        return self._fork is None or bool(since.differing_from(self._fork[1].state))
 
 
-def _decode_generators(encoded: bytes | None) -> rng.CpuState:
+def _decode_generators(encoded: bytes | None) -> rng.GlobalState:
     """Return the saved state of the global generators, or their present state if none was saved."""
-    return rng.CpuState(values.decode(encoded, "A sampler's generator") if encoded else None)
+    return rng.GlobalState(values.decode(encoded, "A sampler's generator") if encoded else None)
 
 
 def _spell(indices: Iterable[Any]) -> bytes:

@@ -121,10 +121,10 @@ class StreamReader:
         self.count = bookmark.at if bookmark else 0  # the items of the epoch that have been read
         self.head: list[Any] = []  # the epoch's first batch, if this iteration gave it
         with self._private:
-            rng.seed_cpu(seed)
+            rng.seed_all(seed)
             if bookmark:
                 stream.dataset.set_for_one_epoch(bookmark.state)
-                rng.CpuState(values.decode(bookmark.rng, "The stream's generators")).apply()
+                rng.GlobalState(values.decode(bookmark.rng, "The stream's generators")).apply()
         self.began_at = bookmark or self.take_bookmark(quietly=True)
         with self._private:
             self.items: Iterator[Any] = iter(stream.dataset)

@@ -58,7 +58,7 @@ class StreamSource(Source):
         self._collator = DataState(flags.rank, collator=loader.collate_fn)
         self._copies = 1 if is_sliced else flags.world_size
         # Where each rank reads for itself, the streams must be alike only if the script seeded the ranks alike.
-        generators = rng.CpuState().plain()
+        generators = rng.GlobalState().plain()
         self._seed = seed if self._copies == 1 else rng.digest([generators[name] for name in rng.OFTEN_SHARED])
 
     def start(self, epoch: int, previous: Cursor) -> Cursor:

@@ -32,8 +32,8 @@ class Result(NamedTuple):
 
 
 def collate(loader: paddle.io.DataLoader, samples: list[Any], seed: int) -> Any:
-    """Call the loader's collator with the CPU's generators seeded from `seed`."""
-    rng.seed_cpu(rng.mix(seed, "collate"))
+    """Call the loader's collator with the global generators seeded from `seed`."""
+    rng.seed_all(rng.mix(seed, "collate"))
     return (loader.collate_fn or default_collate_fn)(samples)
 
 

@@ -50,22 +50,20 @@ class FleetCoordinator(Coordinator):
         return sent[0]
 
     def exchange(self, outgoing: Mapping[int, Bytes], sizes: Sizes) -> dict[int, Bytes]:
-        # Gloo has no all-to-all, and a send or a receive would put its ranks' later collectives out of step.
-        if dist.get_backend() == "GLOO":
+        # Gloo and Paddle 2's BKCL have no all-to-all, and a send or a receive would put gloo's ranks out of step.
+        if dist.get_backend() in ("GLOO", "BKCL"):
             return self._exchange_by_broadcasts(outgoing, sizes)
         me, everyone = self.rank(), range(self.world_size())
-        # A byte to itself keeps a rank's tensors from being empty.
-        parts = [outgoing.get(to, np.zeros(int(to == me), np.uint8)) for to in everyone]
-        expected = [sizes.get((sender, me), int(sender == me)) for sender in everyone]
-        received = paddle.empty([sum(expected)], "uint8")
-        dist.stream.alltoall_single(
-            received,
-            paddle.to_tensor(np.concatenate(parts)),
-            out_split_sizes=expected,
-            in_split_sizes=[part.size for part in parts],
-        )
+        # Paddle 2 takes neither bytes nor an empty part, so each part is padded to at least one 32-bit word.
+        sent = [sizes.get((me, to), 0) // 4 + 1 for to in everyone]
+        expected = [sizes.get((sender, me), 0) // 4 + 1 for sender in everyone]
+        words = np.zeros(sum(sent), np.int32)
+        for to, data in outgoing.items():
+            words[sum(sent[:to]) :].view(np.uint8)[: data.size] = data
+        received = paddle.empty([sum(expected)], "int32")
+        dist.stream.alltoall_single(received, paddle.to_tensor(words), out_split_sizes=expected, in_split_sizes=sent)
         arrived = np.split(received.numpy(), np.cumsum(expected)[:-1])
-        return {sender: arrived[sender] for sender in everyone if (sender, me) in sizes}
+        return {sender: arrived[sender].view(np.uint8)[:size] for (sender, to), size in sizes.items() if to == me}
 
     def _exchange_by_broadcasts(self, outgoing: Mapping[int, Bytes], sizes: Sizes) -> dict[int, Bytes]:
         arrived = {}

@@ -8,10 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import paddle
 
 from paddle_resume.core.pieces import OWN_VALUE, Bytes, Piece
+from paddle_resume.distributed.fleet import ranks
 from paddle_resume.formats.tensor_file import Payload
-from paddle_resume.state.tensors import LiveTensor, PendingCopy, cpu_bytes, find_pinned_copier, memory_of, on_cpu
+from paddle_resume.log import logger
+from paddle_resume.state import devices
+from paddle_resume.state.tensors import LiveTensor, cpu_bytes, in_cpu_memory, memory_of, on_current_device
 
 
 @dataclass
@@ -20,8 +24,7 @@ class Snapshot:
 
     payloads: list[Payload] = field(default_factory=list)
     copies: list[Callable[[], object]] = field(default_factory=list)  # must run before the optimizer steps again
-    waits: list[Callable[[], object]] = field(default_factory=list)  # must run before the payloads are read
-    transfer: PendingCopy | None = None  # the optimizer's state, on its way from a device
+    transfer: devices.PendingCopy | None = None  # the optimizer's state, on its way from a device
     _copied: threading.Event = field(default_factory=threading.Event)
 
     @classmethod
@@ -36,16 +39,18 @@ class Snapshot:
                 copy()
         finally:
             self._copied.set()
-        for wait in self.waits:
-            wait()
+        if self.transfer:
+            self.transfer.wait()
         return self.payloads
 
     def wait_for_copy(self) -> float:
-        """Block until the optimizer may step again, and return the seconds that this took."""
-        if self.transfer:
-            self.transfer.hold_back_compute()
-            self.transfer = None
+        """Block until the optimizer may step again, and return the seconds for which training stood still."""
+        if self.transfer and not self.transfer.is_done():
+            # Python runs ahead of the device, and training goes on for as long as the device has work.
+            paddle.device.current_stream().synchronize()
         started = time.monotonic()
+        if self.transfer:
+            self.transfer.wait()
         self._copied.wait()
         return time.monotonic() - started
 
@@ -57,40 +62,50 @@ def _payload(live: LiveTensor, data: Callable[[], Bytes]) -> Payload:
 
 def _can_pin(live: LiveTensor) -> bool:
     # Paddle makes no float8 tensor from an array.
-    return not on_cpu(live.tensor) and live.piece.nbytes > 0 and not live.piece.dtype.startswith("F8")
+    return live.piece.nbytes > 0 and on_current_device(live.tensor) and not live.piece.dtype.startswith("F8")
 
 
 class Buffers:
-    """One buffer for each piece that this rank writes. A piece on a GPU gets pinned memory."""
+    """One buffer for each piece that this rank writes. A piece on the device gets pinned memory, if there is enough."""
 
     def __init__(self) -> None:
         self._plain: dict[Piece, Any] = {}
-        self._pinned: dict[Piece, Any] = {}
+        self._pinned: dict[Piece, paddle.Tensor] = {}
+        self._may_pin = devices.has_device()
         self._page_toucher: threading.Thread | None = None
 
     def reserve(self, lives: Sequence[LiveTensor]) -> None:
         """Allocate ahead of the first save. Copying into new pages takes ten times as long as into used ones."""
-        new = self._allocate(lives)
+        new = self.allocate(lives)
         self._page_toucher = threading.Thread(target=lambda: [buffer.fill(0) for buffer in new], daemon=True)
         self._page_toucher.start()
 
-    def _allocate(self, lives: Sequence[LiveTensor]) -> list[Any]:
-        """Keep buffers for just these tensors, and return the unpinned ones that are new."""
+    def allocate(self, lives: Sequence[LiveTensor]) -> list[Any]:
+        """Keep buffers for just these tensors, and return the unpinned ones that are new. Call on all ranks."""
         if self._page_toucher is not None:
             self._page_toucher.join()
-        copier = find_pinned_copier()
-        direct = {live.piece for live in lives if copier and _can_pin(live)}
-        plain = [live.piece for live in lives if live.piece not in direct]
-        new = {piece: np.empty(piece.nbytes, np.uint8) for piece in plain if piece not in self._plain}
+        # All ranks give up together, since they share a node's memory and training waits for the slowest anyway.
+        if self._may_pin and (problem := next(filter(None, ranks.gather(self._pin(lives))), None)):
+            self._may_pin, self._pinned = False, {}
+            logger.warning(f"There is not enough pinned memory ({problem}). Saves use plain memory, and pause longer.")
+        plain = [live.piece for live in lives if live.piece not in self._pinned]
+        with ranks.together():
+            new = {piece: np.empty(piece.nbytes, np.uint8) for piece in plain if piece not in self._plain}
         self._plain = {piece: self._plain[piece] for piece in plain if piece not in new} | new
-        if copier:
-            held = self._pinned
-            self._pinned = {piece: held[piece] if piece in held else copier.allocate(piece) for piece in direct}
         return list(new.values())
 
+    def _pin(self, lives: Sequence[LiveTensor]) -> str | None:
+        """Keep pinned buffers for just the tensors on the device. Return what went wrong, or None."""
+        wanted = [live.piece for live in lives if _can_pin(live)] if devices.find_copier() else []
+        self._pinned = {piece: self._pinned[piece] for piece in wanted if piece in self._pinned}
+        try:
+            self._pinned |= {piece: devices.allocate_pinned(piece) for piece in wanted if piece not in self._pinned}
+        except Exception as error:  # its type depends on the device
+            return f"rank {ranks.rank()}: {error!r}"
+        return None
+
     def snapshot(self, lives: Sequence[LiveTensor], *, defer_optimizer: bool) -> Snapshot:
-        """Copy the tensors. With `defer_optimizer`, the optimizer's state is copied later, by `Snapshot.complete`."""
-        self._allocate(lives)
+        """Copy the tensors into the buffers from `allocate`. With `defer_optimizer`, the optimizer's go on copying."""
         snapshot = Snapshot()
         from_device: dict[bool, list[Any]] = {False: [], True: []}
         for live in lives:
@@ -101,16 +116,16 @@ class Buffers:
                 snapshot.payloads.append(_payload(live, functools.partial(memory_of, self._pinned[piece])))
                 continue
             copy = functools.partial(np.copyto, self._plain[piece], cpu_bytes(tensor))
-            # From another device the bytes have just been fetched, and holding on to them would double the memory.
-            if defer and on_cpu(tensor):
+            # From a device the bytes have just been fetched, and holding on to them would double the memory.
+            if defer and in_cpu_memory(tensor):
                 snapshot.copies.append(copy)
             else:
                 copy()
             snapshot.payloads.append(_payload(live, self._plain[piece].view))
 
-        if copier := find_pinned_copier():
-            weights, snapshot.transfer = copier.start(from_device[False]), copier.start(from_device[True])
-            # A callback may change the weights at once.
-            weights.hold_back_compute()
-            snapshot.waits += [weights.wait, snapshot.transfer.wait]
+        if self._pinned and (copier := devices.find_copier()):
+            weights = copier.start(from_device[False])
+            snapshot.transfer = copier.start(from_device[True])
+            # A callback may change the weights at once, from any stream.
+            weights.wait()
         return snapshot

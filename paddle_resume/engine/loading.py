@@ -35,7 +35,7 @@ def load(
     if not selection.candidates:
         return None
     store, overwritten = selection.store, set[Key]()
-    state.sharding.settle()
+    state.settle()
     with ranks.together():
         state.sharding.prepare_load()
 

@@ -25,7 +25,8 @@ from paddle_resume.core.writes import (
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.formats.tensor_file import Payload
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import LiveTensor, cpu_bytes
+from paddle_resume.state.checksums import checksums
+from paddle_resume.state.tensors import LiveTensor
 from paddle_resume.storage.folder import Disk
 
 SPARE_BYTES = 64 << 20  # the limit for copying all ranks' own values to every disk
@@ -98,8 +99,9 @@ class Planner:
 
     def _digests(self, lives: list[LiveTensor], blobs: dict[str, bytes]) -> tuple[Sequence[int], dict[str, int]]:
         digests = array("Q", [0]) * (max(self._share.compares, default=-1) + 1)
-        for position in self._share.compares:
-            digests[position] = xxhash.xxh3_64_intdigest(cpu_bytes(lives[position].tensor).data)
+        compared = [lives[position].tensor for position in self._share.compares]
+        for position, checksum in zip(self._share.compares, checksums(compared), strict=True):
+            digests[position] = checksum
         return digests, {name: xxhash.xxh3_64_intdigest(blob) for name, blob in blobs.items()}
 
     def _warn_of_drift(self, tensors: list[LiveTensor]) -> None:

@@ -1,5 +1,6 @@
 """This module reads saved tensors into the live ones. Of several replicas, one reads and passes the bytes on."""
 
+import contextlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,8 +13,8 @@ from paddle_resume.core.pieces import Bytes, Piece, kind_of
 from paddle_resume.core.reads import assign_readers, convert_floats
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.formats.checkpoint import Checkpoint
-from paddle_resume.state import topology, transfer
-from paddle_resume.state.tensors import LiveTensor, assign, writable_bytes
+from paddle_resume.state import devices, topology, transfer
+from paddle_resume.state.tensors import LiveTensor, assign, writable_bytes, written_in_place
 
 _READERS = 2
 _BATCHES = 40  # the batches that wait in CPU memory for a device then hold under a tenth of the state
@@ -34,11 +35,15 @@ def read_tensors(checkpoint: Checkpoint, common: list[Source], own: list[Source]
     for group in topology.replica_groups():
         sources, shares = _shared_out(sources, group)
         rounds.append((group, shares))
-    _read_together(checkpoint, sources)
-    for group, shares in reversed(rounds):
-        for reader, lives in enumerate(shares):
-            transfer.broadcast(lives, reader, group)
-    _read_together(checkpoint, own)
+    with contextlib.ExitStack() as proof:
+        proof.enter_context(written_in_place([live for _, live in (*common, *own)]))
+        _read_together(checkpoint, sources)
+        for group, shares in reversed(rounds):
+            for reader, lives in enumerate(shares):
+                transfer.broadcast(lives, reader, group)
+        _read_together(checkpoint, own)
+        with ranks.together():
+            proof.close()
 
 
 def _read_together(checkpoint: Checkpoint, sources: list[Source]) -> None:
@@ -98,7 +103,7 @@ def _batches(sources: list[Source]) -> Iterator[list[Source]]:
 
 
 def _read(checkpoint: Checkpoint, sources: list[Source]) -> None:
-    """Read ahead in threads. Large CPU tensors are read in place, and the main thread sets the others."""
+    """Read ahead in threads. Large tensors in CPU memory are read in place, and the main thread sets the others."""
 
     def read(batch: list[tuple[Source, Bytes | None]]) -> list[tuple[LiveTensor, Bytes]]:
         loaded = []
@@ -115,6 +120,7 @@ def _read(checkpoint: Checkpoint, sources: list[Source]) -> None:
             for live, data in ahead.popleft().result():
                 assign(live, data)
 
+    devices.synchronize()  # new state may still be filling with zeros, or arriving from another rank
     with ThreadPoolExecutor(_READERS) as pool:
         for batch in _batches(sources):
             memories = [

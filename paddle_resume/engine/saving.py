@@ -23,7 +23,7 @@ from paddle_resume.engine.writer import GRACE_SECONDS, Writer
 from paddle_resume.errors import SaveError
 from paddle_resume.manager.manager import CheckpointManager
 from paddle_resume.manager.retention import Retention
-from paddle_resume.state.tensors import LiveTensor, as_raw, on_cpu
+from paddle_resume.state.tensors import LiveTensor, as_raw, in_cpu_memory
 from paddle_resume.state.training import TrainingState
 from paddle_resume.storage import open_job_store
 from paddle_resume.storage.base import Staging
@@ -127,11 +127,14 @@ class Saver:
         folder, staging, save_id, replaces = self._begin(request, store)
         # A script may write to the folder as soon as we return, and that must not be the old checkpoint's.
         background = request.background and not replaces
-        with _aborting(store, staging), store.writing():
-            if staging:
-                draft = store.add_history(self._draft(request, captured), save_id, plan.piece_count)
-                self._write_side_files(request, folder)
-            snapshot = self._stage(plan, request, background=background)
+        with _aborting(store, staging):
+            if background:
+                self._buffers.allocate(plan.tensors)
+            with store.writing():
+                if staging:
+                    draft = store.add_history(self._draft(request, captured), save_id, plan.piece_count)
+                    self._write_side_files(request, folder)
+                snapshot = self._stage(plan, request, background=background)
         index_name = self._state.model.index_name if plan.has_all_weights else None
         rank, world_size = ranks.rank(), ranks.world_size()
 
@@ -155,7 +158,7 @@ class Saver:
             write,
             (lambda: commit(staging)) if staging else None,
             rotate if staging and store.commit_is_final else None,
-            write_in_thread=background or all(on_cpu(live.tensor) for live in plan.tensors),
+            write_in_thread=background or all(in_cpu_memory(live.tensor) for live in plan.tensors),
         )
         self._pending = _PendingSave(request, store, staging, snapshot, writer, rotate, time.monotonic() - called)
         if not background:
@@ -165,7 +168,7 @@ class Saver:
 
     def _capture(self, request: Request) -> _Captured:
         state = self._state
-        state.sharding.settle()
+        state.settle()
         with ranks.together():
             if not isinstance(request.step, Integral) or names.step_of(request.target.name) is None:
                 raise SaveError(f"The step of a checkpoint must be a whole number from 0 on, not {request.step!r}.")

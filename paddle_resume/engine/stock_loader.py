@@ -111,7 +111,7 @@ def _find_without_gradient(optimizer: OptimizerState, checkpoint: StockCheckpoin
 
 def _read_generators(found: Description, world_size: int) -> list[rng.States]:
     device = str(found.arguments.get("device", paddle.device.get_device())).partition(":")[0]
-    if not (everyone := values.read_generators(found.path, world_size, device)):
+    if not (everyone := values.read_generators(found.path, world_size, device, rng.is_unused)):
         logger.warning(f"{found.path} holds no random generators, so dropout masks will not be the same.")
     return everyone
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from paddle_resume.errors import SaveError, listed
 from paddle_resume.log import logger
+from paddle_resume.state import devices
 
 # A process that is going down waits this long for its peers' receipts.
 GRACE_SECONDS = 30.0
@@ -44,7 +45,11 @@ class Writer:
             if rotate and self.committed:
                 rotate()
 
+        has_device = threading.Event()
+
         def run() -> None:
+            self._attempt(devices.use_in_this_thread, BaseException)
+            has_device.set()
             if write_in_thread:
                 self._attempt(write, BaseException)
             self._attempt(finish, BaseException)
@@ -56,6 +61,8 @@ class Writer:
         atexit.register(self._join_at_exit)
         # A daemon, so that a hung disk cannot keep the process from exiting.
         threading.Thread(target=run, name="paddle_resume writer", daemon=True).start()
+        # Paddle has one current device for all threads, and a script may switch it as soon as the save returns.
+        has_device.wait()
 
     def is_done(self) -> bool:
         # A deletion that hangs after the commit must not hold up training for good.

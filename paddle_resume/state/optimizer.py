@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from paddle_resume import lineage
 from paddle_resume.core.pieces import COUNTERS, MASTER, OWN_VALUE, Piece
+from paddle_resume.errors import unsupported
 from paddle_resume.state.places import PlaceOf
 from paddle_resume.state.sharding import Holder, Sharding, whole_holder
 from paddle_resume.state.tensors import (
@@ -27,7 +29,7 @@ from paddle_resume.state.tensors import (
     grow_to_zeros,
     is_large_on_cpu,
     is_small,
-    view_piece,
+    view_of,
     zeros_like,
 )
 from paddle_resume.state.wrappers import added_groups, core_optimizers, flat_parameters, require_attributes
@@ -96,6 +98,7 @@ class OptimizerState:
 
     def listing(self) -> list[LiveTensor]:
         """Return the pieces of the state that exists. Paddle makes none until a parameter has had a gradient."""
+        refuse_scaled_moments()
         found = [LiveTensor(self._weight(parameter), parameter, may_drift=True) for parameter in self._outside.values()]
         for prefix, holder, slots in self._held():
             for slot, tensor in slots.items():
@@ -114,7 +117,7 @@ class OptimizerState:
                 yield LiveTensor(piece, tensor, is_small(piece))
             elif member.span is None or member.span[0] < member.span[1]:
                 piece = place.piece("optimizer", dtype, slot, member.span)
-                view = tensor if member.span is None else view_piece(tensor, member.offset, piece)
+                view = tensor if member.span is None else view_of(tensor, member.offset, piece.stored_shape)
                 yield LiveTensor(piece, view, is_small(piece))
 
     def _fusion_label(self, holder: Holder) -> str:
@@ -171,7 +174,7 @@ class OptimizerState:
         """Copy the weights into their master weights, which would otherwise undo a load of weights alone."""
         for _, holder, slots in self._held():
             if MASTER in slots:
-                slots[MASTER].set_value(holder.tensor.detach().astype(slots[MASTER].dtype))
+                slots[MASTER].copy_(holder.tensor.detach().astype(slots[MASTER].dtype), True)
 
     def trained(self) -> Iterator[paddle.Tensor]:
         """Yield the parameters that are being trained, or that have a gradient or state from earlier training."""
@@ -227,6 +230,12 @@ class OptimizerState:
                     live.update(saved[prefix + name])
                 elif prefix + name in saved:
                     setattr(core, name, saved[prefix + name])
+
+
+def refuse_scaled_moments() -> None:
+    """Raise if an XPU keeps Adam's moments in float16. Each shard then has its own scale, which a piece cannot hold."""
+    if os.environ.get("xpu_adamw_moment_dtype") == "fp16" and paddle.is_compiled_with_xpu():  # noqa: SIM112
+        raise unsupported("an optimizer under xpu_adamw_moment_dtype=fp16", "Unset that environment variable.")
 
 
 def _gradient(parameter: paddle.Tensor) -> Any:

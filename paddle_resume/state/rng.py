@@ -23,7 +23,6 @@ from paddle_resume.state import topology
 
 # Scripts seed these alike on all ranks, and may rely on that to take the same branch everywhere.
 OFTEN_SHARED = ("python", "numpy")
-CPU_GENERATORS = (*OFTEN_SHARED, "paddle/cpu")
 
 States = dict[str, Any]  # by the name of the generator
 Plain = tuple[int, int, bytes]  # a Paddle generator's seed, its offset, and its CPU engine as text
@@ -46,21 +45,25 @@ def _device() -> tuple[str, int]:
     return kind, int(index or 0)
 
 
-def _cpu() -> Any:
-    return paddle.base.core.default_cpu_generator()
+def _paddle_generators() -> dict[str, Any]:
+    """Return Paddle's generators of the CPU and of the current device. A state fits only the kind in its name."""
+    core, (kind, index) = paddle.base.core, _device()
+    found = {"paddle/cpu": core.default_cpu_generator()}
+    if kind == "gpu":
+        found["paddle/gpu"] = core.default_cuda_generator(index)
+    elif kind == "xpu":
+        found["paddle/xpu"] = core.default_xpu_generator(index)
+    elif kind != "cpu":
+        found[f"paddle/{kind}"] = core.default_custom_device_generator(paddle.CustomPlace(kind, index))
+    return found
 
 
 def snapshot() -> Callable[[], States]:
-    """Take all generators' states now, and return a function that does the slow part: making them plain values.
-
-    The names of Paddle's generators include the kind of device, since a state fits only that kind.
-    """
+    """Take all generators' states now, and return a function that does the slow part: making them plain values."""
     kind, index = _device()
-    cpu = CpuState()
-    native = {} if kind == "cpu" else {f"paddle/{kind}": paddle.get_rng_state()[index]}
-    for name, per_device in get_rng_state_tracker().get_states_tracker().items():
-        native[f"tracker/{kind}/{name}"] = per_device[index]
-    return lambda: cpu.plain() | {name: to_plain(state) for name, state in native.items()}
+    present, tracker = GlobalState(), get_rng_state_tracker().get_states_tracker()
+    tracked = {f"tracker/{kind}/{name}": per_device[index] for name, per_device in tracker.items()}
+    return lambda: present.plain() | {name: to_plain(state) for name, state in tracked.items()}
 
 
 def capture() -> States:
@@ -81,70 +84,62 @@ def restore(states: Mapping[str, Any]) -> None:
     for name, state in tracked.items():
         live[name][index] = from_plain(state, live[name][index])
     tracker.set_states_tracker(live)
-
-    if kind != "cpu" and f"paddle/{kind}" in states:
-        per_device = paddle.get_rng_state()
-        per_device[index] = from_plain(states[f"paddle/{kind}"], per_device[index])
-        paddle.set_rng_state(per_device)
-    CpuState(states).apply()
+    GlobalState(states).apply()
 
 
-def seed_cpu(seed: int) -> None:
-    """Seed the CPU's generators, which data loading draws from. `paddle.seed` would reset the device's too."""
+def seed_all(seed: int) -> None:
+    """Seed the global generators. `paddle.seed` would reset those of the other devices too."""
     random.seed(seed)
     # With the same words, Python and numpy would give the same stream.
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
-    _cpu().manual_seed(seed)
+    for generator in _paddle_generators().values():
+        generator.manual_seed(seed)
 
 
-class CpuState:
-    """This is the state of Python's, numpy's and Paddle's CPU generator. It is cheap to take for every batch."""
+class GlobalState:
+    """This is the state of Python's, numpy's and Paddle's global generators. It is cheap to take for every batch."""
 
     def __init__(self, plain: Mapping[str, Any] | None = None) -> None:
         """Take the present states, except for the generators that `plain` has a state for."""
         plain = plain or {}
+        self._paddle = _paddle_generators()
         self._states: States = {"python": random.getstate(), "numpy": np.random.get_state()}
-        self._states["paddle/cpu"] = current = _cpu().get_state()
+        self._states |= {name: generator.get_state() for name, generator in self._paddle.items()}
         for name in self._states.keys() & plain.keys():
-            self._states[name] = plain[name] if name in OFTEN_SHARED else from_plain(plain[name], current)
+            self._states[name] = plain[name] if name in OFTEN_SHARED else from_plain(plain[name], self._states[name])
 
     def apply(self) -> None:
         """Set the generators to these states."""
         random.setstate(self._states["python"])
         np.random.set_state(self._states["numpy"])
-        _cpu().set_state(self._states["paddle/cpu"])
+        for name, generator in self._paddle.items():
+            generator.set_state(self._states[name])
 
     def plain(self) -> States:
         """Return the states as values that can be saved."""
-        return {**self._states, "paddle/cpu": to_plain(self._states["paddle/cpu"])}
+        return self._states | {name: to_plain(self._states[name]) for name in self._paddle}
 
-    def equal_to(self, other: "CpuState") -> set[str]:
-        """Return the names of the generators that are in the same state in both."""
+    def differing_from(self, other: "GlobalState") -> set[str]:
+        """Return the names of the generators that are in another state in `other`."""
         mine, theirs = self.plain(), other.plain()
         for states in (mine, theirs):
             kind, key, *rest = states["numpy"]
             states["numpy"] = (kind, key.tobytes(), *rest)
-        return {name for name in CPU_GENERATORS if mine[name] == theirs[name]}
+        return {name for name in mine if mine[name] != theirs.get(name)}
 
 
 class PrivateGenerators:
-    """Inside this context, the CPU's generators follow a stream of their own, and training's stream stays as it is."""
+    """Inside this context, the global generators follow a stream of their own, and training's stays as it is."""
 
-    def __init__(self, state: CpuState | None = None) -> None:
-        self.state = state or CpuState()
+    def __init__(self, state: GlobalState | None = None) -> None:
+        self.state = state or GlobalState()
 
     def __enter__(self) -> None:
-        self._outside = CpuState()
+        self._outside = GlobalState()
         self.state.apply()
-        # A loader's worker runs on the CPU too. Otherwise a collator would draw from the model's generator.
-        self._device = paddle.device.get_device()
-        if self._device != "cpu":
-            paddle.device.set_device("cpu")
 
     def __exit__(self, *error: object) -> None:
-        if self._device != "cpu":
-            paddle.device.set_device(self._device)
-        self.state = CpuState()
+        self.state = GlobalState()
         self._outside.apply()
 
 
@@ -171,10 +166,10 @@ def resume_streams(states: States, step: int, saved: Layout, layout: Layout, dif
 
 def _derive(seeds: Mapping[str, int], base: int, step: int) -> States:
     """Return a new, repeatable state for each generator in `seeds`. Ranks that pass the same number get the same."""
-    states, before = {}, CpuState()
+    states, before = {}, GlobalState()
     for name, rank in seeds.items():
-        seed_cpu(mix(mix(base, step, rank), name))
-        fresh = CpuState().plain()
+        seed_all(mix(mix(base, step, rank), name))
+        fresh = GlobalState().plain()
         states[name] = fresh.get(name, fresh["paddle/cpu"])
     before.apply()
     return states
@@ -263,6 +258,13 @@ def from_plain(saved: Plain, like: Any) -> Any:
     return state
 
 
+def is_unused(state: Plain) -> bool:
+    """Return True if nothing was drawn since the seeding. A GPU advances the offset, and other devices the engine."""
+    seed, offset, engine = state
+    return offset == 0 and engine in (b"", _seeded_engine(seed))
+
+
+@functools.lru_cache
 def _seeded_engine(seed: int) -> bytes:
     """Return the engine of a generator that has just been given this seed."""
     generator = paddle.base.core.Generator()

@@ -12,6 +12,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
 
 from paddle_resume.core.pieces import Span
 from paddle_resume.errors import UnsupportedError, unsupported
+from paddle_resume.state.tensors import view_of
 from paddle_resume.state.wrappers import core_optimizers, flat_parameters, model_chain, optimizer_chain
 
 
@@ -72,9 +73,7 @@ class Sharding:
         return parameter, Member(parameter)
 
     def settle(self) -> None:
-        """Finish what an overlap option left pending, so that the weights are up to date. Call on all ranks."""
-        if getattr(self._wrapper, "_broadcast_overlap", False) and paddle.device.get_device() != "cpu":
-            paddle.device.synchronize()
+        """Start the collectives that an overlap option put off, which update the weights. Call on all ranks."""
 
     def prepare_load(self) -> None:
         """Create the holders if need be, and drop any copy of a weight that a load would leave stale."""
@@ -268,7 +267,7 @@ class Stage3(Sharding):
         start, stop = self._wrapper._param2buffer[parameter.name][self._wrapper._rank]
         tensor = parameter.fw_storage
         if tensor is None:  # the weight is gathered at the moment
-            tensor = self._wrapper._task_flow.full_param[parameter.name][0]._slice(start, stop)
+            tensor = view_of(self._wrapper._task_flow.full_param[parameter.name][0], start, [stop - start])
         return tensor, _padded(parameter, start, stop)
 
     def prepare_load(self) -> None:

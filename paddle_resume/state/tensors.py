@@ -2,22 +2,18 @@
 
 import contextlib
 import ctypes
-import functools
 import mmap
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-import xxhash
 from numpy.typing import NDArray
 
 from paddle_resume.core.pieces import Bytes, Piece
 from paddle_resume.core.values import RawTensor, check_size, encode
-from paddle_resume.errors import SaveError, UnsupportedError
-from paddle_resume.log import logger
+from paddle_resume.errors import SaveError, UnsupportedError, listed
 
 # Up to this many elements, a tensor is cheap enough to compare between ranks at every save.
 SMALL = 1 << 16
@@ -56,11 +52,30 @@ def is_small(piece: Piece) -> bool:
     return prod(piece.shape) <= SMALL
 
 
-def view_piece(flat: paddle.Tensor, offset: int, piece: Piece) -> paddle.Tensor:
-    """Return a view of `piece` in a flat tensor that also holds other pieces or padding."""
-    view = flat._slice(offset, offset + prod(piece.stored_shape))
-    view.get_tensor()._set_dims(list(piece.stored_shape))
+def _storage_of(tensor: paddle.Tensor) -> Any:
+    """Return a handle that keeps the tensor's memory alive. A detached tensor would follow it to other memory."""
+    storage = type(tensor.get_tensor())()
+    storage._share_data_with(tensor.get_tensor())
+    return storage
+
+
+def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Return the tensor, or a contiguous copy. Paddle's own method would cut a view off from its base."""
+    if tensor.is_contiguous():
+        return tensor.detach()
+    return paddle.base.core.eager.Tensor(value=_storage_of(tensor), place=tensor.place).contiguous()
+
+
+def view_of(tensor: paddle.Tensor, offset: int, shape: Sequence[int]) -> paddle.Tensor:
+    """Return a view of a contiguous tensor's elements from `offset` on, wherever the tensor lies."""
+    flat = _storage_of(tensor)
+    flat._set_dims([int(tensor.size)])
+    # Tensor._slice leaves the place out, and so copies whatever is not on the current device.
+    view = paddle.base.core.eager.Tensor(value=flat._slice(offset, offset + prod(shape)), place=tensor.place)
+    view.get_tensor()._set_dims(list(shape))
     view.stop_gradient = True
+    if view.data_ptr() != tensor.data_ptr() + offset * tensor.element_size():
+        raise UnsupportedError(f"This Paddle copies {tensor.name} from {tensor.place} where a view of it is needed.")
     return view
 
 
@@ -72,8 +87,15 @@ def code_of(tensor: paddle.Tensor, name: str) -> str:
     return _CODES[dtype]
 
 
-def on_cpu(tensor: paddle.Tensor) -> bool:
-    return bool(tensor.place.is_cpu_place())
+def in_cpu_memory(tensor: paddle.Tensor) -> bool:
+    """Return True if the tensor lies in the CPU's memory, pinned or not."""
+    place = tensor.place
+    return bool(place.is_cpu_place() or place.is_cuda_pinned_place() or getattr(place, "is_xpu_pinned_place", bool)())
+
+
+def on_current_device(tensor: paddle.Tensor) -> bool:
+    """Return True if the tensor lies on the accelerator that this rank computes on."""
+    return not in_cpu_memory(tensor) and bool(tensor.place._equals(paddle.framework._current_expected_place_()))
 
 
 def memory_of(tensor: paddle.Tensor) -> Bytes:
@@ -82,36 +104,27 @@ def memory_of(tensor: paddle.Tensor) -> Bytes:
     Paddle's own view("uint8") gives the wrong bytes for a tensor that starts at an offset.
     """
     memory: Any = (ctypes.c_uint8 * (tensor.size * tensor.element_size())).from_address(tensor.data_ptr())
-    # A slice shares the allocation, and keeps it alive even if the tensor is given another.
-    memory.owner = tensor.get_tensor()._slice(0, tensor.shape[0]) if tensor.ndim else tensor
+    memory.owner = _storage_of(tensor)
     return np.frombuffer(memory, np.uint8)
 
 
 def is_large_on_cpu(tensor: paddle.Tensor) -> bool:
-    return on_cpu(tensor) and tensor.size > SMALL
+    return bool(tensor.place.is_cpu_place() and tensor.size > SMALL)
 
 
 def writable_bytes(tensor: paddle.Tensor) -> Bytes | None:
     """Return the tensor's own memory if it is large and a file can be read straight into it, or else None."""
-    return memory_of(tensor) if is_large_on_cpu(tensor) and tensor.is_contiguous() else None
+    return memory_of(tensor) if in_cpu_memory(tensor) and tensor.size > SMALL and tensor.is_contiguous() else None
 
 
 def cpu_bytes(tensor: paddle.Tensor) -> Bytes:
-    """Return the tensor's bytes. For a tensor on the CPU they may be a view, which changes with the tensor."""
+    """Return the tensor's bytes. For a tensor in CPU memory they may be a view, which changes with the tensor."""
     if not tensor.size:
         return np.empty(0, np.uint8)
+    tensor = contiguous(tensor)
     # Tensor.numpy() would copy all of a fused buffer for each tensor that lies in it.
-    data = memory_of(tensor.detach().contiguous().cpu())
+    data = memory_of(tensor if in_cpu_memory(tensor) else tensor.cpu())
     return data if tensor.size > SMALL else data.copy()
-
-
-def digest(tensors: Iterable[paddle.Tensor], *, sampled: bool = False) -> int:
-    """Hash the tensors' bytes. `sampled` takes every 509th byte of a large tensor, to meet each row and column."""
-    hashed = xxhash.xxh3_64()
-    for tensor in tensors:
-        data = cpu_bytes(tensor)
-        hashed.update(data[::509].tobytes() if sampled and tensor.size > SMALL else data.data)
-    return hashed.intdigest()
 
 
 def dtype_of(code: str) -> str:
@@ -127,7 +140,7 @@ def grow_to_zeros(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
     memory = mmap.mmap(-1, prod(shape) * tensor.element_size(), flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    array = _array(np.frombuffer(memory, np.uint8), code_of(tensor, tensor.name), tuple(shape))
+    array = array_of(np.frombuffer(memory, np.uint8), code_of(tensor, tensor.name), tuple(shape))
     tensor.get_tensor().set(array, paddle.CPUPlace(), zero_copy=True)
     return tensor
 
@@ -139,24 +152,34 @@ def zeros_like(tensor: paddle.Tensor) -> paddle.Tensor:
     return paddle.zeros(tensor.shape, tensor.dtype)
 
 
-def _array(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:
+def array_of(data: Bytes, code: str, shape: tuple[int, ...]) -> NDArray[Any]:
     return data.view(_CARRIERS[code]).reshape(shape)
 
 
 def assign(live: LiveTensor, data: Bytes) -> None:
-    """Set the tensor in place, so that the optimizer and tied layers keep seeing it."""
-    array = _array(data, live.piece.dtype, live.piece.stored_shape)
-    with paddle.no_grad():
-        if live.piece.dtype.startswith("F8"):
-            live.tensor.copy_(paddle.to_tensor(array).view(_NAMES[live.piece.dtype]), True)
-        elif on_cpu(live.tensor):
-            # set_value would move what Paddle keeps on the CPU, such as Adam's beta powers, to the device.
-            live.tensor.get_tensor().set(array, paddle.CPUPlace())
-        elif live.tensor.place.is_cuda_pinned_place():
-            # The same goes for offloaded state. For a slice, only the view would move, and the state stay stale.
-            live.tensor.get_tensor().set(array, paddle.CUDAPinnedPlace())
-        else:
-            live.tensor.set_value(array)
+    """Set the tensor in its own memory. `set_value` would move it to the current device, and leave its views stale."""
+    tensor, code = live.tensor, live.piece.dtype
+    if not data.size:
+        return
+    if in_cpu_memory(tensor) and tensor.is_contiguous():
+        memory_of(tensor)[:] = data
+    else:
+        array = array_of(data, code, live.piece.stored_shape)
+        source = paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+        tensor.copy_(source.view(_NAMES[code]) if code.startswith("F8") else source, True)
+
+
+@contextlib.contextmanager
+def written_in_place(lives: Sequence[LiveTensor]) -> Iterator[None]:
+    """Raise if the block gives a tensor other memory, since the optimizer or a fused buffer would keep the old one."""
+    addresses = [live.tensor.data_ptr() for live in lives]
+    yield
+    pairs = zip(lives, addresses, strict=True)
+    if moved := [live.piece.key for live, address in pairs if live.tensor.data_ptr() != address]:
+        raise UnsupportedError(
+            f"This Paddle loaded {listed(moved)} into new memory, which training would not see. "
+            "Resume without offloading, and report the device and the version of Paddle."
+        )
 
 
 def as_raw(value: object, what: str) -> RawTensor | None:
@@ -176,65 +199,5 @@ def try_encode(value: object) -> bytes | None:
 
 def from_raw(raw: RawTensor) -> paddle.Tensor:
     """Return the Paddle tensor that `as_raw` was given."""
-    tensor = paddle.to_tensor(_array(np.frombuffer(raw.data, np.uint8).copy(), raw.dtype, raw.shape))
+    tensor = paddle.to_tensor(array_of(np.frombuffer(raw.data, np.uint8).copy(), raw.dtype, raw.shape))
     return tensor.view(_NAMES[raw.dtype]) if raw.dtype.startswith("F8") else tensor
-
-
-class PendingCopy:
-    """A pending copy is a batch of copies from a GPU that may still be under way."""
-
-    def __init__(self, event: Any, sources: list[paddle.Tensor]) -> None:
-        self._event = event
-        self._sources = sources  # offloading may drop them, and their memory must not be reused yet
-
-    def hold_back_compute(self) -> None:
-        """Make the kernels that are launched from now on wait for the copies. The caller does not wait."""
-        paddle.device.current_stream().wait_event(self._event)
-
-    def wait(self) -> None:
-        """Block until the copies are done."""
-        # Event.synchronize would hold the GIL, and so stall training.
-        while not self._event.query():
-            time.sleep(0.002)
-        self._sources = []
-
-
-class PinnedCopier:
-    """This class copies tensors from a GPU into pinned CPU memory, on a stream of its own."""
-
-    def __init__(self) -> None:
-        self._stream = paddle.device.Stream()
-
-    @staticmethod
-    def allocate(piece: Piece) -> paddle.Tensor:
-        """Return a buffer for the piece in pinned memory."""
-        return paddle.to_tensor(np.zeros(piece.stored_shape, _CARRIERS[piece.dtype]), place=paddle.CUDAPinnedPlace())
-
-    def start(self, pairs: Sequence[tuple[paddle.Tensor, paddle.Tensor]]) -> PendingCopy:
-        """Start to copy each pair's tensor into its buffer, once the kernels launched so far have run."""
-        sources = [tensor.detach().contiguous() for _, tensor in pairs]
-        self._stream.wait_stream(paddle.device.current_stream())
-        with paddle.device.stream_guard(self._stream):
-            for (buffer, _), source in zip(pairs, sources, strict=True):
-                buffer.copy_(source, False)
-        return PendingCopy(self._stream.record_event(), sources)
-
-
-@functools.cache
-def find_pinned_copier() -> PinnedCopier | None:
-    """Return a copier that has passed a trial on this machine, or None if there is no GPU or the trial fails."""
-    if not paddle.device.get_device().startswith("gpu"):
-        return None
-    try:
-        trial, tensor = PinnedCopier(), paddle.arange(1 << 16, dtype="float32")[1000:]
-        buffer = trial.allocate(Piece("model", "trial", "F32", tuple(tensor.shape)))
-        pending = trial.start([(buffer, tensor)])
-        pending.hold_back_compute()
-        pending.wait()
-        if not buffer.place.is_gpu_place() and memory_of(buffer).tobytes() == tensor.numpy().tobytes():
-            return trial
-        problem = "it gave other bytes"
-    except Exception as error:  # whatever this build of Paddle lacks, the plain copy still works
-        problem = repr(error)
-    logger.warning(f"Copying into pinned memory does not work here ({problem}). Saves will pause for longer.")
-    return None

@@ -6,7 +6,7 @@ from typing import Any
 from paddle_resume.core.layout import Layout
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger, warn_inexact
-from paddle_resume.state import optimizer_extras, rng, sharding, topology
+from paddle_resume.state import devices, optimizer_extras, rng, sharding, topology
 from paddle_resume.state.model import ModelState, is_expert
 from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.optimizer_extras import AddedParameters
@@ -48,6 +48,11 @@ class TrainingState:
                 "STALE GRADIENTS: Paddle trains this set-up on the gradients of an earlier batch, so the run is wrong "
                 f"with or without checkpoints, and a resume will not match it. {cause}."
             )
+
+    def settle(self) -> None:
+        """Wait until nothing changes the tensors any more. Call on all ranks."""
+        self.sharding.settle()
+        devices.synchronize()
 
     def weights(self, place_of: PlaceOf | None = None) -> list[LiveTensor]:
         """Return the pieces of the model, without an adapter's base. A load passes `place_of` to match saved places."""

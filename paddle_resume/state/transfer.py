@@ -9,7 +9,7 @@ import paddle.distributed as dist
 
 from paddle_resume.state.tensors import SMALL, LiveTensor, assign, cpu_bytes
 
-_PACKET_BYTES = 16 << 20
+_PACKET_BYTES = (4 * SMALL, 16 << 20)
 
 
 def _goes_directly(live: LiveTensor) -> bool:
@@ -21,6 +21,9 @@ def _goes_directly(live: LiveTensor) -> bool:
 
 def broadcast(lives: Sequence[LiveTensor], source: int, group: Any) -> None:
     """Give a group's ranks the values that `lives` have on its rank number `source`. Call on all its ranks."""
+    # A packet passes through the device, where it must take no more room than the largest tensor.
+    least, most = _PACKET_BYTES
+    limit = min(max([least, *(live.piece.nbytes for live in lives)]), most)
     packet: list[LiveTensor] = []
     size = 0
     for live in lives:
@@ -28,11 +31,11 @@ def broadcast(lives: Sequence[LiveTensor], source: int, group: Any) -> None:
             with paddle.no_grad():
                 dist.broadcast(live.tensor, group.ranks[source], group)
         elif live.piece.nbytes:
+            if packet and size + live.piece.nbytes > limit:
+                _broadcast_packed(packet, source, group)
+                packet, size = [], 0
             packet.append(live)
             size += live.piece.nbytes
-        if size >= _PACKET_BYTES:
-            _broadcast_packed(packet, source, group)
-            packet, size = [], 0
     if packet:
         _broadcast_packed(packet, source, group)
 
@@ -47,4 +50,4 @@ def _broadcast_packed(lives: list[LiveTensor], source: int, group: Any) -> None:
     dist.broadcast(packed, group.ranks[source], group)
     if group.rank != source:
         for live, data in zip(lives, np.split(packed.numpy(), ends[:-1]), strict=True):
-            assign(live, data.copy())
+            assign(live, data)

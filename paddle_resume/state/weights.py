@@ -14,7 +14,7 @@ from paddle_resume.log import logger
 from paddle_resume.state.model import ModelState, is_parameter
 from paddle_resume.state.places import Places
 from paddle_resume.state.sharding import Sharding
-from paddle_resume.state.tensors import LiveTensor, code_of, cpu_bytes, digest, is_small, view_piece
+from paddle_resume.state.tensors import LiveTensor, code_of, cpu_bytes, is_small, view_of
 
 
 def locate_weight(name: str, parameter: paddle.Tensor, place: Place, sharding: Sharding) -> LiveTensor:
@@ -25,7 +25,7 @@ def locate_weight(name: str, parameter: paddle.Tensor, place: Place, sharding: S
     piece = place.piece("model", code_of(tensor, name), span=member.span)
     if member.span is None:
         return LiveTensor(piece, tensor, is_small(piece) or not is_parameter(tensor), not parameter.stop_gradient)
-    view = view_piece(tensor, member.offset, piece) if piece.nbytes else tensor
+    view = view_of(tensor, member.offset, piece.stored_shape) if piece.nbytes else tensor
     return LiveTensor(piece, view, is_small(piece), not parameter.stop_gradient)
 
 
@@ -77,7 +77,7 @@ class AdapterBase:
         for name in base.keys() - self._known.keys():
             place = self._places.of(name, base[name])
             piece, shard, *_ = locate_weight(name, base[name], place, self._sharding)
-            hashed = digest([shard] if piece.nbytes else [])
+            hashed = xxhash.xxh3_64_intdigest(cpu_bytes(shard).data if piece.nbytes else b"")
             self._known[name] = str(piece.key), [list(piece.shape), place.shard(piece.span), hashed]
         description = dict(self._known[name] for name in base)
         self._fresh = description if is_fresh else {}

@@ -67,7 +67,7 @@ def _unsaved(owner: Any) -> dict[str, object]:
 class Caveats:
     """This collects what a run does that a resume will not repeat. A checkpoint records it, and the resume warns."""
 
-    def __init__(self, trainer: Trainer, hash_weights: Callable[[], int]) -> None:
+    def __init__(self, trainer: Trainer, hash_weights: Callable[[], list[int]]) -> None:
         self._trainer = trainer
         self._hash_weights = hash_weights
         self._causes: list[str] = []

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from paddle_resume.trainer.hosts.protocols import State, Trainer
 @dataclass
 class _PendingCommit:
     trainer_state: State
-    waited_seconds: float  # for the save before this one
+    seconds_before: float  # spent waiting for the previous save, and capturing the loop
     reporters: list[Any] = field(default_factory=list)  # whose on_save needs the committed folder
 
 
@@ -38,10 +37,10 @@ class Commits:
         self._early_folder: Path | None = None  # made for the script before the commit
         self._needs_buffers = flags.saves(trainer.args) and flags.wants_background(trainer.args)
 
-    def expect(self, path: Path, waited_seconds: float) -> None:
+    def expect(self, path: Path, seconds_before: float) -> None:
         """Follow the save to `path` that has just begun. Call on all ranks."""
         trainer = self._trainer
-        self._pending = _PendingCommit(copy.deepcopy(trainer.state), waited_seconds)
+        self._pending = _PendingCommit(copy.deepcopy(trainer.state), seconds_before)
         overrides_save = any(hosts.overrides(trainer, name) for name in hosts.SAVE_CALLERS)
         script_takes_part = overrides_save or bool(script_state.callbacks_taking(trainer, "on_save"))
         self._generators = rng.snapshot() if script_takes_part else None
@@ -75,20 +74,18 @@ class Commits:
             self._pending = None
             # After a failed save, `last_save` is an earlier one.
             if (saved := self.io.last_save) and saved.step == pending.trainer_state.global_step:
-                self._announce(replace(saved, pause_seconds=saved.pause_seconds + pending.waited_seconds), pending)
+                self._announce(replace(saved, pause_seconds=saved.pause_seconds + pending.seconds_before), pending)
         if self._needs_buffers:
             # The first poll follows the first step, so the optimizer has its state.
             self._needs_buffers = False
             self.io.reserve(weights_only=bool(self._trainer.args.ignore_save_lr_and_optim))
 
-    def wait(self) -> float:
-        """Wait for the last save and announce it. Return the seconds of the wait. Call on all ranks."""
-        self._needs_buffers, started = False, time.monotonic()
+    def wait(self) -> None:
+        """Wait for the last save and announce it. Call on all ranks."""
+        self._needs_buffers = False
         with self._removing_early_folder():
             self.io.wait()
-        waited = time.monotonic() - started
         self.poll()
-        return waited
 
     @contextlib.contextmanager
     def _removing_early_folder(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from paddle_resume.errors import listed, unsupported
 from paddle_resume.formats.stock.values import split_flag
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
+from paddle_resume.state.optimizer import refuse_scaled_moments
 from paddle_resume.trainer import hosts
 from paddle_resume.trainer.hosts.protocols import Arguments, Trainer
 
@@ -63,6 +64,8 @@ def refuse_unsupported(trainer: Trainer) -> None:
     for name, is_used in used.items():
         if is_used:
             raise unsupported(name)
+    if saves(args) and not args.ignore_save_lr_and_optim:
+        refuse_scaled_moments()
 
 
 def warn_bypassed(trainer: Trainer) -> None:

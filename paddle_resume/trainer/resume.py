@@ -11,7 +11,8 @@ from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointE
 from paddle_resume.formats.stock.files import WEIGHTS_ONLY_ADVICE
 from paddle_resume.log import logger
 from paddle_resume.sharding_io import Restored, ShardingIO
-from paddle_resume.state import rng, tensors
+from paddle_resume.state import rng
+from paddle_resume.state.checksums import checksums
 from paddle_resume.state.rates import RateChange, Rates
 from paddle_resume.storage import FolderStore
 from paddle_resume.trainer import flags, retention, schedule, stock_run
@@ -28,14 +29,14 @@ class TrainerIO(ShardingIO):
     def rates(self) -> Rates:
         return self._state.rates
 
-    def digest(self) -> int:
-        """Return a hash of all tensors that this rank would save."""
+    def digest(self) -> list[int]:
+        """Return the checksums of all tensors that this rank would save."""
         saved = self._state.tensors(self._state.optimizer_state(), weights_only=False)
-        return tensors.digest(each.tensor for each in saved)
+        return checksums([live.tensor for live in saved])
 
-    def digest_weights(self) -> int:
-        """Return a hash of a sample of this rank's weights, which is quick enough to decide on a warning."""
-        return tensors.digest((live.tensor for live in self._state.weights()), sampled=True)
+    def digest_weights(self) -> list[int]:
+        """Return the checksums of this rank's weights."""
+        return checksums([live.tensor for live in self._state.weights()])
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """This module has `TrainSession`, which holds all that lives for one call of train().
 
-Read `_resuming` for the steps of a resume, and `save` for those of a save.
+Read `_resuming` for the steps of a resume, and `_save` for those of a save.
 """
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -221,17 +222,21 @@ class TrainSession:
     # Saving.
 
     def save(self, metrics: dict[str, Any] | None) -> None:
-        """Save the present step: wait for the last save, capture, write, and follow the commit."""
-        trainer, args, state, steering = self._trainer, self._trainer.args, self._trainer.state, self._steering
-        if steering is None:
+        """Save the present step, within train() or after it."""
+        if self._steering is None:
             raise CheckpointError("There is no checkpoint to save before train(). save_model() saves the weights.")
-        trainer.runtime_timer.start("checkpoint saving time")
+        with hosts.timing_save(self._trainer):
+            self._save(self._steering, metrics)
+
+    def _save(self, steering: Steering, metrics: dict[str, Any] | None) -> None:
+        """Wait for the last save, capture, write, and follow the commit."""
+        trainer, args, state, started = self._trainer, self._trainer.args, self._trainer.state, time.monotonic()
         self._io.number_after(self._mirroring.highest_sequence)
         if steering.is_updating:
             raise SaveError("Cannot save while the optimizer is in the middle of a step. Save in on_step_end.")
 
         # Wait, since only one save may be in flight.
-        waited_seconds = self._commits.wait()
+        self._commits.wait()
 
         # Capture all that ShardingIO does not know of.
         metric = retention.track_best(args, state, metrics)
@@ -249,6 +254,7 @@ class TrainSession:
         }
 
         # Write, commit and rotate. Within the loop, that may go on in the background.
+        seconds_before = time.monotonic() - started
         path = self._io.save(
             args.output_dir,
             state.global_step,
@@ -262,10 +268,9 @@ class TrainSession:
         )
 
         # Follow the commit. Outside the loop, no later step would notice it.
-        self._commits.expect(path, waited_seconds)
+        self._commits.expect(path, seconds_before)
         if not steering.is_running:
             self._commits.poll()
             self._io.close()
         if steering.interruptions:
             steering.interruptions.saved()
-        trainer.runtime_timer.stop()

@@ -205,8 +205,8 @@ def test_visualdl_gets_each_saves_figures_at_its_step(tmp_path):
 
 
 def test_the_buffers_are_there_before_the_first_save(tmp_path, monkeypatch):
-    allocated, allocate = [], Buffers._allocate
-    monkeypatch.setattr(Buffers, "_allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1])
+    allocated, allocate = [], Buffers.allocate
+    monkeypatch.setattr(Buffers, "allocate", lambda *args: allocated.append(allocate(*args)) or allocated[-1])
     run(tmp_path, model=models.Smooth, **ASYNC)
     assert [len(new) for new in allocated] == [6 * 5, 0, 0], "six weights with four slots each, after step 1"
 

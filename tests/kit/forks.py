@@ -18,6 +18,7 @@ import psutil
 from paddle.distributed import parallel
 
 from paddle_resume.cpu_fleet import free_port
+from tests.kit import devices
 
 
 @functools.cache
@@ -82,7 +83,7 @@ def _be_rank(rank, ports, group, work, result, timeout):
                 PADDLE_TRAINERS_NUM=str(len(endpoints)),
                 PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
                 PADDLE_CURRENT_ENDPOINT=endpoints[rank],
-                PADDLE_DISTRI_BACKEND="gloo",
+                PADDLE_DISTRI_BACKEND=devices.BACKEND,
                 GLOO_SOCKET_IFNAME="lo",
             )
             parallel._global_parallel_env = None  # Paddle read the environment at import
@@ -90,7 +91,7 @@ def _be_rank(rank, ports, group, work, result, timeout):
                 time.sleep(0.01)
         assert parallel.get_world_size() == len(endpoints)
         try:
-            outcome, status = work(), 0
+            outcome, status = devices.run_as_rank(rank, work, result.parent.with_name("mail")), 0
         except Exception as error:
             traceback.print_exc()
             outcome = f"{type(error).__name__}: {error}"
@@ -107,7 +108,8 @@ def job(count, work, *, meanwhile=None, grace=0.3, timeout=240):
     """Run `work()` on `count` ranks. As a launcher does, kill the others `grace` seconds after one was killed."""
     ports, pids, statuses = [free_port() for _ in range(count + 1)], [], {}
     with tempfile.TemporaryDirectory() as results:
-        paths = [Path(results, str(rank)) for rank in range(count)]
+        paths = [Path(results, "results", str(rank)) for rank in range(count)]
+        paths[0].parent.mkdir()
         for rank in range(count):
             if not (pid := os.fork()):
                 _be_rank(rank, ports, pids[0] if pids else 0, work, paths[rank], timeout)

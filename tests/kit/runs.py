@@ -10,14 +10,14 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_resume import Trainer, TrainingArguments, cpu_fleet
 from tests.kit import data as datasets
-from tests.kit import hosted, models
+from tests.kit import devices, hosted, models
 from tests.kit.hosted import stock
 
 cpu_fleet.enable()
 logging.getLogger(hosted.LOGGER).setLevel(logging.WARNING)
 
 FLAGS = {
-    "device": "cpu",
+    "device": devices.KIND,
     "report_to": "none",
     "disable_tqdm": True,
     "per_device_train_batch_size": 4,

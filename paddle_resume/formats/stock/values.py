@@ -3,7 +3,7 @@
 import math
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -104,8 +104,13 @@ def read_state_dict(path: Path) -> dict[str, Any]:
         return state
 
 
-def read_generators(folder: Path, world_size: int, device: str) -> list[dict[str, Any]]:
-    """Return each rank's generator states, named as in our checkpoints, or an empty list if none were saved."""
+def read_generators(
+    folder: Path, world_size: int, device: str, is_unused: Callable[[Any], bool] = lambda state: True
+) -> list[dict[str, Any]]:
+    """Return each rank's generator states, named as in our checkpoints, or an empty list if none were saved.
+
+    `is_unused` tells whether a device's generator is still as its seed left it.
+    """
     path = folder / files.generators_name(world_size)
     if not os.path.lexists(path):
         return []
@@ -114,10 +119,12 @@ def read_generators(folder: Path, world_size: int, device: str) -> list[dict[str
         everyone = [saved] if world_size == 1 else saved
         if len(everyone) != world_size:
             raise ValueError(f"it holds the states of {len(everyone)} ranks")
-        return [_convert_generators(states, path, device) for states in everyone]
+        return [_convert_generators(states, path, device, is_unused) for states in everyone]
 
 
-def _convert_generators(saved: dict[str, Any], path: Path, device: str) -> dict[str, Any]:
+def _convert_generators(
+    saved: dict[str, Any], path: Path, device: str, is_unused: Callable[[Any], bool]
+) -> dict[str, Any]:
     kind, key, *rest = _with_arrays(saved["numpy"], path)
     states = {"python": _with_arrays(saved["python"], path), "numpy": (kind, key.view(np.uint32), *rest)}
     random.Random().setstate(states["python"])
@@ -127,9 +134,9 @@ def _convert_generators(saved: dict[str, Any], path: Path, device: str) -> dict[
     per_device = {f"tracker/{device}/{name}": generators for name, generators in saved.get(TRACKER, {}).items()}
     per_device |= {f"paddle/{device}": saved["cuda"], "paddle/cpu": [saved["cpu"]]}
     for name, generators in per_device.items():
+        for generator in generators:
+            if generator.name != pickles.GENERATOR or not all(0 <= number < 2**64 for number in generator.state[:2]):
+                raise ValueError(f"{name} is not the state of a generator")
         # A rank saved the generators of all the devices that it saw, and drew only from its own.
-        generator = max(generators, key=lambda each: each.state[1])
-        if generator.name != pickles.GENERATOR or not all(0 <= number < 2**64 for number in generator.state[:2]):
-            raise ValueError(f"{name} is not the state of a generator")
-        states[name] = generator.state
+        states[name] = max((each.state for each in generators), key=lambda state: (state[1], not is_unused(state)))
     return states

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import os
 import re
+import time
+from collections.abc import Iterator
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
@@ -156,6 +158,19 @@ def reset_timers(trainer: Trainer) -> None:
     for timer in (trainer.runtime_timer.timer, *getattr(trainer.timers, "timers", {}).values()):
         if timer.started_:
             timer.reset()
+
+
+@contextlib.contextmanager
+def timing_save(trainer: Trainer) -> Iterator[None]:
+    """Put the block's time on the timer that the host logs after a save.
+
+    The timer cannot run meanwhile: stopping it waits for the whole device, and so for a copy in the background.
+    """
+    trainer.runtime_timer.start("checkpoint saving time")
+    trainer.runtime_timer.stop()
+    started = time.monotonic()
+    yield
+    trainer.runtime_timer.timer.elapsed_ += time.monotonic() - started
 
 
 def before_loop(trainer: Trainer) -> None:
