@@ -374,6 +374,11 @@ class FolderStore(Store):
             node=None if self.commit_is_final else Node(save, self.disk.index, self.disk.count, pieces),
         )
 
+    def adopt(self, manifest: Manifest) -> Manifest:
+        """Return the manifest of a download as that of a save into this folder, so that it does not rank as a copy."""
+        history = manifest.history and msgspec.structs.replace(manifest.history, folder=_folder_id(self.location))
+        return msgspec.structs.replace(manifest, history=history)
+
     def write(self, folder: Path, payloads: Sequence[Payload], rank: int, world_size: int) -> None:
         """Write one rank's pieces into a staging folder, and then a receipt for them."""
         receipts.deliver(folder, payloads, rank, world_size)

@@ -264,7 +264,7 @@ class ObjectStore(Store):
                     content = self._download_checked(info, folder)
                     # A node's folder that was never confirmed still has the one that it replaced beside it.
                     commit.retire_replaced(target.location / info.name)
-                    target.commit(target.stage_in(folder, info.name), content)
+                    target.commit(target.stage_in(folder, info.name), target.adopt(content))
             except OSError as error:
                 raise LocalDiskError(f"Cannot download the checkpoint: {error}.") from error
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tests.device.kit import ASYNC, LARGE_BF16, POINTS, Masking, assert_travels, emulated, need
-from tests.kit import data, llms, nodes, parallel_models, runs
+from tests.kit import data, layouts, llms, nodes, parallel_models, runs
 from tests.kit.forks import job, on_ranks
 from tests.kit.layouts import LAYOUTS, Layout, sharded
 

@@ -132,6 +132,17 @@ def test_going_back_sticks_although_the_disk_is_lost_too(tmp_path, store, saved,
     assert len(store.folders()) == 2, "the note and the abandoned saves are gone"
 
 
+def test_going_back_on_another_disk_sticks_when_the_job_returns_to_the_first(tmp_path, store, saved):
+    options = {"checkpoint_mirror": store.url}
+    run(tmp_path / "first", **EVERY_2 | options)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    crash_after(5, tmp_path / "second", tmp_path / "second/checkpoint-4", save_steps=5, **options)
+    s3.wait_for_uploads()
+    resumed = run(tmp_path / "first", "auto", **EVERY_2 | options)
+    assert_exact(resumed, saved[1], 5)
+    assert not said(resumed, "is not known")
+
+
 def test_a_job_that_saves_nothing_leaves_no_note(out):
     run(out, out / "checkpoint-4", max_steps=5, save_strategy="no")
     assert get_last_checkpoint(out) == str(out / "checkpoint-8")
