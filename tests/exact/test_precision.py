@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_resume import Trainer
+from paddle_resume import ShardingIO, Trainer, UnsupportedError
 from tests.kit import data, runs
 from tests.kit.layouts import LAYOUTS, Layout, assert_travels, last_checkpoint_as_source, sharded, trained, whole
 from tests.kit.parallel_models import Gated
@@ -96,3 +96,14 @@ def test_between_float32_and_bf16_no_precision_is_lost(tmp_path, layout):
     source = last_checkpoint_as_source(tmp_path / "half", tmp_path)
     back, saved = whole(trained(ONE, tmp_path / "back", source, **GATED), "start"), whole(half, 4)
     runs.assert_same_tensors(back, {name: saved[name] for name in moments} | masters(saved))
+
+
+def test_an_xpus_scaled_moments_are_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("xpu_adamw_moment_dtype", "fp16")
+    trainer = runs.run(tmp_path / "on the CPU", max_steps=1).trainer
+    io = ShardingIO(trainer.model, trainer.optimizer)
+    monkeypatch.setattr(paddle, "is_compiled_with_xpu", lambda: True)
+    for action in (trainer.train, partial(io.save, tmp_path, 1), partial(io.load, tmp_path / "on the CPU")):
+        with pytest.raises(UnsupportedError, match="xpu_adamw_moment_dtype=fp16"):
+            action()
+    assert io.save(tmp_path, 2, weights_only=True).is_dir()
