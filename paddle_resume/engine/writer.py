@@ -1,6 +1,7 @@
 """This module runs one rank's part of a save in a thread, and gives it a time limit. It runs no collective."""
 
 import atexit
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -48,7 +49,9 @@ class Writer:
         has_device = threading.Event()
 
         def run() -> None:
-            self._attempt(devices.use_in_this_thread, BaseException)
+            # The write must run whatever happens here, since training waits for its copies.
+            with contextlib.suppress(Exception):
+                devices.use_in_this_thread()
             has_device.set()
             if write_in_thread:
                 self._attempt(write, BaseException)

@@ -14,7 +14,7 @@ import xxhash
 
 from paddle_resume.core.pieces import Bytes
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import SMALL, contiguous, cpu_bytes, on_current_device, view_of
+from paddle_resume.state.tensors import SMALL, contiguous, cpu_bytes, on_current_device, retyped, view_of
 
 _ROW = 4096
 _FACTORS = np.random.default_rng(0).integers(-(2**63), 2**63, _ROW, np.int64)
@@ -42,7 +42,8 @@ def _reduce(tensor: paddle.Tensor, rows: int) -> Iterator[Bytes]:
     tensor, factors = contiguous(tensor), paddle.to_tensor(_FACTORS)
     whole, left = divmod(int(tensor.size), _ROW)
     for first in range(0, whole, rows):
-        bits = view_of(tensor, first * _ROW, (min(rows, whole - first), _ROW)).view(_INTEGERS[tensor.element_size()])
+        part = view_of(tensor, first * _ROW, (min(rows, whole - first), _ROW))
+        bits = retyped(part, _INTEGERS[tensor.element_size()])
         yield cpu_bytes((bits.astype("int64") * factors).sum(axis=1))
     if left:
         yield cpu_bytes(view_of(tensor, whole * _ROW, (left,)))

@@ -31,7 +31,7 @@ def use_in_this_thread() -> None:
 def allocate_pinned(piece: Piece) -> paddle.Tensor:
     """Return a buffer for the piece in pinned memory. Paddle has such memory only for GPUs and XPUs."""
     kind = paddle.device.get_device().partition(":")[0]
-    place = getattr(paddle, {"gpu": "CUDAPinnedPlace", "xpu": "XPUPinnedPlace"}.get(kind, "CPUPlace"))()
+    place = getattr(paddle, {"gpu": "CUDAPinnedPlace", "xpu": "XPUPinnedPlace"}.get(kind, ""), paddle.CPUPlace)()
     return paddle.to_tensor(array_of(np.zeros(piece.nbytes, np.uint8), piece.dtype, piece.stored_shape), place=place)
 
 
@@ -69,11 +69,13 @@ class Copier:
         return PendingCopy(self._stream.record_event(), sources)
 
 
-@functools.cache
 def find_copier() -> Copier | None:
-    """Return a copier that has passed a trial on this machine, or None if there is no device or the trial fails."""
-    if not has_device():
-        return None
+    """Return a copier for the current device, or None if there is no device or the copier has failed its trial."""
+    return _try_copier(paddle.device.get_device()) if has_device() else None
+
+
+@functools.cache
+def _try_copier(device: str) -> Copier | None:
     try:
         expected = np.arange(1 << 16, dtype=np.float32)
         tensor, trial = paddle.to_tensor(expected)[1000:], Copier()
@@ -86,5 +88,5 @@ def find_copier() -> Copier | None:
         problem = "it gave other bytes"
     except Exception as error:  # whatever this build of Paddle lacks, the blocking copy still works
         problem = repr(error)
-    logger.warning(f"Copying from the device in the background does not work here ({problem}). Saves pause for longer.")
+    logger.warning(f"Copying from {device} in the background does not work here ({problem}). Saves pause for longer.")
     return None

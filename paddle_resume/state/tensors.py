@@ -79,6 +79,17 @@ def view_of(tensor: paddle.Tensor, offset: int, shape: Sequence[int]) -> paddle.
     return view
 
 
+def retyped(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
+    """Return a view of a contiguous tensor's bits as another type of the same size."""
+    # Launch scripts for NPUs turn this flag off, and Paddle then has no such view.
+    before = paddle.get_flags("FLAGS_use_stride_kernel")
+    paddle.set_flags(dict.fromkeys(before, True))
+    try:
+        return tensor.view(dtype)
+    finally:
+        paddle.set_flags(before)
+
+
 def code_of(tensor: paddle.Tensor, name: str) -> str:
     """Return the safetensors name of a tensor's type. `name` is for the error if there is none."""
     dtype = str(tensor.dtype).removeprefix("paddle.")
@@ -163,10 +174,14 @@ def assign(live: LiveTensor, data: Bytes) -> None:
         return
     if in_cpu_memory(tensor) and tensor.is_contiguous():
         memory_of(tensor)[:] = data
+        return
+    array = array_of(data, code, live.piece.stored_shape)
+    source = paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    source = retyped(source, _NAMES[code]) if code.startswith("F8") else source
+    if tensor.is_contiguous():
+        tensor.copy_(source, True)
     else:
-        array = array_of(data, code, live.piece.stored_shape)
-        source = paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
-        tensor.copy_(source.view(_NAMES[code]) if code.startswith("F8") else source, True)
+        tensor.detach()[...] = source  # Paddle 2's copy_ ignores strides
 
 
 @contextlib.contextmanager
@@ -200,4 +215,4 @@ def try_encode(value: object) -> bytes | None:
 def from_raw(raw: RawTensor) -> paddle.Tensor:
     """Return the Paddle tensor that `as_raw` was given."""
     tensor = paddle.to_tensor(array_of(np.frombuffer(raw.data, np.uint8).copy(), raw.dtype, raw.shape))
-    return tensor.view(_NAMES[raw.dtype]) if raw.dtype.startswith("F8") else tensor
+    return retyped(tensor, _NAMES[raw.dtype]) if raw.dtype.startswith("F8") else tensor

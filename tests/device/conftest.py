@@ -9,8 +9,8 @@ import pytest
 
 _REAL = os.environ.get("DEVICE", "").strip().lower()
 os.environ["TEST_DEVICE"] = "mlu" if _REAL in ("", "cpu") else _REAL
-# Without these, a GPU does not even repeat an unbroken run.
-os.environ.update(FLAGS_cudnn_deterministic="1", FLAGS_embedding_deterministic="1")
+# Without these, a GPU does not repeat even an unbroken run, and rounds too coarsely to compare two layouts.
+os.environ.update(FLAGS_cudnn_deterministic="1", FLAGS_embedding_deterministic="1", NVIDIA_TF32_OVERRIDE="0")
 
 from tests.kit import devices  # noqa: E402
 

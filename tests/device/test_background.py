@@ -1,6 +1,7 @@
 """A background save holds its own step, and training waits only for the copies that it must."""
 
 import itertools
+import time
 from functools import partial
 from unittest import mock
 
@@ -144,19 +145,58 @@ def test_training_goes_on_once_the_weights_are_copied(tmp_path, layout, make):
 
 
 def _reported_pause(out, speed):
-    pauses = []
+    """Return the reported pause, the checkpoint's size, and for how long training went on during the copy."""
+    saves, times = [], []
 
     class Listener(stock.TrainerCallback):
         def on_checkpoint_committed(self, args, state, control, checkpoint, **kwargs):
-            pauses.append((checkpoint.pause_seconds, checkpoint.bytes))
+            saves.append((checkpoint.pause_seconds, checkpoint.bytes))
+
+        def on_save(self, args, state, control, **kwargs):
+            times.append(time.monotonic())
+
+    class Noting(runs.Trainer):
+        def training_step(self, *args, **options):
+            loss = super().training_step(*args, **options)
+            times.append(time.monotonic())
+            return loss
 
     devices.plugin().set_copy_cost(0, speed)
-    runs.run(out, model=models.Wide, callbacks=[Listener], max_steps=3, save_steps=2, **ASYNC)
-    return pauses[0]
+    runs.run(out, model=models.Wide, trainer=Noting, callbacks=[Listener], max_steps=3, save_steps=2, **ASYNC)
+    return *saves[0], times[3] - times[2]
 
 
 @emulated
-def test_the_reported_pause_includes_the_wait_for_the_weights(tmp_path):
-    speed = 10_000_000
-    ((pause, size),) = on_ranks(1, _reported_pause, tmp_path, speed)
-    assert pause >= 0.33 * size / speed, "a third of the state is weights, which cannot be copied any sooner"
+def test_the_reported_pause_includes_both_waits(tmp_path):
+    speed = 5_000_000
+    ((pause, size, trained),) = on_ranks(1, _reported_pause, tmp_path, speed)
+    assert pause + trained >= 0.8 * size / speed, "the bytes cannot be copied any sooner"
+
+
+def _dropping_the_state(out):
+    model, optimizer = trained_once()
+    io, expected = ShardingIO(model, optimizer), runs.weights_of(model) | runs.moments_of(model, optimizer)
+    io.save(out, 1, background=True, defer_optimizer_copy=True)
+    for tensor in (each for tensors in optimizer._accumulators.values() for each in tensors.values()):
+        paddle.full_like(tensor, 7)._share_buffer_to(tensor)  # the next one takes the memory that this frees
+    io.wait()
+    runs.assert_same_tensors(saved_tensors(out / "checkpoint-1"), expected)
+
+
+def test_state_that_is_offloaded_during_the_copy_is_saved_as_it_was(tmp_path):
+    on_ranks(1, _dropping_the_state, tmp_path)
+
+
+def _on_two_devices_in_turn(out):
+    for device in range(2):
+        paddle.set_device(f"{devices.KIND}:{device}")
+        before = devices.plugin().count_background_bytes()
+        io = ShardingIO(*trained_once())
+        io.save(out / str(device), 1, background=True)
+        io.wait()
+        assert devices.plugin().count_background_bytes() - before > 0.9 * io.last_save.bytes
+
+
+@emulated
+def test_each_device_gets_a_stream_of_its_own(tmp_path):
+    on_ranks(1, _on_two_devices_in_turn, tmp_path)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
@@ -102,6 +103,15 @@ def test_data_that_draws_on_the_device_resumes_exactly(tmp_path, name):
     ((drawn, undisturbed),) = on_ranks(1, _reading, tmp_path, name)
     # As in the stock loop, a sampler's first draw of an epoch comes from the model's generator.
     assert (drawn == undisturbed) == (name != "sampler")
+
+
+def _inputs_at(out, size):
+    options = {"model": Masking, "data": Drawing, "per_device_train_batch_size": size, "max_steps": 12 // size}
+    return np.concatenate(runs.run(out / str(size), **options).inputs).tolist()
+
+
+def test_what_a_sample_draws_on_the_device_does_not_depend_on_the_batch_size(tmp_path):
+    assert on_ranks(1, _inputs_at, tmp_path, 2) == on_ranks(1, _inputs_at, tmp_path, 4)
 
 
 class Dealing(paddle.io.IterableDataset):

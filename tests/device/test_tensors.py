@@ -78,6 +78,15 @@ def _checksums_by_type():
     return [_checksums_of_variants(dtype) for dtype in ("uint8", "bfloat16", "float32", "float64")]
 
 
+def _without_warning(flags):
+    paddle.set_flags(flags)
+    warnings = []
+    with runs.warnings_into(warnings):
+        found = _checksums_by_type()
+    assert not warnings
+    return found
+
+
 def _rounding(work):
     multiply = paddle.Tensor.__mul__
     paddle.Tensor.__mul__ = lambda x, y: multiply(x.astype("float64"), y.astype("float64")).astype(x.dtype)
@@ -90,8 +99,12 @@ def _rounding(work):
 
 @pytest.mark.parametrize(
     "work",
-    [_checksums_by_type, pytest.param(partial(_rounding, _checksums_by_type), marks=emulated)],
-    ids=["on the device", "on a device that rounds integers"],
+    [
+        partial(_without_warning, {}),
+        partial(_without_warning, {"FLAGS_use_stride_kernel": False}),
+        pytest.param(partial(_rounding, _checksums_by_type), marks=emulated),
+    ],
+    ids=["on the device", "as NPU scripts set it up", "on a device that rounds integers"],
 )
 def test_a_checksum_changes_with_any_bit_and_not_with_the_offset(work):
     for first, copy, *others in on_ranks(1, work)[0]:

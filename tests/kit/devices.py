@@ -61,9 +61,9 @@ def run_as_rank(rank, work, mail):
     if KIND == "cpu":
         return work()
     mail.mkdir(exist_ok=True)
-    os.environ.update(
-        {f"FLAGS_selected_{KIND}s": str(rank), "PADDLE_XCCL_BACKEND": KIND, "TEST_DEVICE_MAIL": str(mail)}
-    )
+    # Paddle makes contexts only for the listed devices, and computes on the first.
+    listed = ",".join(map(str, sorted(range(count()), key=lambda other: other != rank)))
+    os.environ.update({f"FLAGS_selected_{KIND}s": listed, "PADDLE_XCCL_BACKEND": KIND, "TEST_DEVICE_MAIL": str(mail)})
     if IS_EMULATED and not os.environ.get("TEST_DEVICE_SPAWN"):
         return _run_here(rank, work)
     # A real device's driver does not survive a fork.
@@ -75,6 +75,7 @@ def _run_here(rank, work):
     import paddle
     from paddle.distributed import parallel
 
+    multiprocessing.set_start_method("fork", force=True)  # for loaders, as in a script
     parallel._global_parallel_env = None  # Paddle may have read the environment already
     paddle.set_device(f"{KIND}:{rank}")
     if IS_EMULATED:

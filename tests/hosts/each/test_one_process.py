@@ -6,7 +6,7 @@ from functools import partial
 import paddle
 import pytest
 
-from paddle_resume import IncompatibleCheckpointError, ResumeMixin, get_last_checkpoint
+from paddle_resume import IncompatibleCheckpointError, ResumeMixin, ShardingIO, get_last_checkpoint
 from paddle_resume.storage import FolderStore
 from tests.kit import command, data, hosted, models, preempting, schedulers, streams
 from tests.kit.hosted import stock
@@ -158,3 +158,13 @@ def test_a_stock_checkpoint_is_refused_and_never_passed_over(tmp_path, form):
         with pytest.raises(IncompatibleCheckpointError, match="checkpoint-2 was saved by PaddleFormers' own Trainer"):
             run(tmp_path, asked, **options)
     assert names_in(saved) == files
+
+
+def test_a_buffer_that_views_part_of_another_tensor_is_loaded_into_just_that_part(tmp_path):
+    model, base = paddle.nn.Linear(2, 2), paddle.arange(8, dtype="float32").reshape([2, 4])
+    model.register_buffer("middle", base[:, 1:3])
+    io = ShardingIO(model)
+    io.save(tmp_path, 1)
+    base.zero_()
+    io.load(tmp_path)
+    assert base.tolist() == [[0, 1, 2, 0], [0, 5, 6, 0]]
