@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 os.environ |= {"TEST_DEVICE": "mlu", "OMP_NUM_THREADS": "1", "GLOG_minloglevel": "1"}
 
@@ -66,15 +67,18 @@ def measure(out: Path, flags: dict[str, Any]) -> dict[str, float]:
     """Train with three saves, and then resume. Return this rank's figures."""
     import paddle.distributed as dist
 
-    from paddle_resume import ShardingIO
+    from paddle_resume import ShardingIO, Trainer
     from tests.kit import runs
     from tests.kit.hosted import stock
 
     plugin = devices.plugin()
-    at_save, at_step, reported, copied_before, peaks = [], [], [], [], {"save": [], "load": []}
-    save, wait_for_copy, load = runs.Trainer._save_checkpoint, ShardingIO.wait_for_copy, ShardingIO.load
+    at_save: list[float] = []
+    at_step: list[float] = []
+    reported, copied_before = [], []
+    peaks: dict[str, list[int]] = {"save": [], "load": []}
+    save, wait_for_copy, load = Trainer._save_checkpoint, ShardingIO.wait_for_copy, ShardingIO.load
 
-    class Timed(runs.Trainer):
+    class Timed(Trainer):
         def _save_checkpoint(self, *args: Any, **options: Any) -> None:
             started, copied = time.monotonic(), plugin.count_background_bytes()
             with peak_memory(peaks["save"]):
@@ -97,7 +101,7 @@ def measure(out: Path, flags: dict[str, Any]) -> dict[str, float]:
         def on_checkpoint_committed(self, *event: Any, checkpoint: Any, **more: Any) -> None:
             reported.append(checkpoint.pause_seconds)
 
-    ShardingIO.wait_for_copy, ShardingIO.load = timed_wait, measured_load
+    mock.patch.multiple(ShardingIO, wait_for_copy=timed_wait, load=measured_load).start()
     plugin.set_copy_cost(0, SPEED)
     options = {"model": lambda: build_model("use_expert_parallel" in flags), "trainer": Timed, "callbacks": [Listener]}
     options |= {"max_steps": 16, "save_steps": 5, "use_async_save": True, "max_grad_norm": 0} | flags
