@@ -15,11 +15,16 @@ DEMO_PYTHON := $(BIN)/python
 endif
 
 .PHONY: demo bench bench-scale soak test test-device test-hosts test-install test-kills test-long test-moves test-quick
-.PHONY: bench-device test-device-sample lint lock lock-hosts
+.PHONY: bench-device demo-job test-device-sample lint lock lock-hosts
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
 export DEVICE
+
+demo-job: .venv-paddleformers/.installed
+	.venv-paddleformers/bin/pip install --quiet --no-deps --force-reinstall .
+	.venv-paddleformers/bin/python llm_examples/formers/make_inputs.py demo_output/job
+	cd demo_output/job && ../../.venv-paddleformers/bin/paddle-resume train ../../llm_examples/formers/sft.yaml
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not long"

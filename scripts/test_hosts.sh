@@ -13,7 +13,7 @@ trap 'rm -rf "$work"' EXIT
 mkdir "$work/source"
 cp -r paddle_resume pyproject.toml README.md "$work/source"
 "$1/bin/pip" wheel --quiet --no-deps --wheel-dir "$work" "$work/source"
-cp -r tests "$work"
+cp -r tests llm_examples "$work"
 
 # Paddle 2.6 brings a zlib of its own, and Python crashes unless the system's is loaded first.
 export LD_PRELOAD=libz.so.1

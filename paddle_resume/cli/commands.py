@@ -8,6 +8,7 @@ import click
 from paddle_resume import __version__
 from paddle_resume.cli import inputs
 from paddle_resume.cli.output import Report
+from paddle_resume.core.user_input import parse_path
 
 if TYPE_CHECKING:
     from paddle_resume.cli.sources import Source
@@ -34,7 +35,7 @@ _run = click.argument("run", type=inputs.SOURCE)
 @click.version_option(__version__, message="paddle-resume %(version)s")
 @_json
 def command() -> None:
-    """Look into, check, compare, export and prune checkpoints, without Paddle.
+    """Look into, check, compare, export and prune checkpoints without Paddle, or run a PaddleFormers job.
 
     RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's. Either may
     be a URL such as s3://bucket/run.
@@ -220,3 +221,17 @@ def prune(run: "Source", keep: int | None, keep_every: int | None, keep_best: in
     from paddle_resume.cli import pruning
 
     return pruning.prune(run, {"limit": keep, "keep_every": keep_every, "keep_best": keep_best}, delete=yes)
+
+
+@command.command(context_settings={"ignore_unknown_options": True, "token_normalize_func": None})
+@click.argument("settings", metavar="FILE")
+@click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
+def train(settings: str, overrides: tuple[str, ...]) -> Report:
+    """Run a PaddleFormers job, or bring it back, with these checkpoints.
+
+    It takes what `paddleformers-cli train` takes, and paddle_resume's flags as further keys. It resumes from the newest
+    intact checkpoint in output_dir. On SIGTERM it saves, and exits with 75. Otherwise the exit status is the job's.
+    """
+    from paddle_resume.cli import training
+
+    training.train(parse_path(settings), overrides)

@@ -20,7 +20,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle_resume.core.pieces import MAX_BOXES, TIED, Cut, Place, cut_evenly
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import CheckpointError, listed
-from paddle_resume.state import topology
+from paddle_resume.state import conversion, topology
 from paddle_resume.state.model import ModelState, find_tied_copies, is_expert
 from paddle_resume.state.topology import GroupRank
 
@@ -208,7 +208,7 @@ class Splits:
     """This class finds out how tensor parallel has cut a weight.
 
     No one source tells it for all weights. It asks the script's declaration, then the model's table of mappings, then
-    the weight's layer.
+    the weight's layer, and last the model's conversion rules.
     """
 
     def __init__(self, model: paddle.nn.Layer, names: dict[int, str], group: GroupRank) -> None:
@@ -218,6 +218,7 @@ class Splits:
         self._owners = {id(p): layer for layer in reversed(layers) for p in layer.parameters(include_sublayers=False)}
         self._actions: dict[str, Callable[[Any], Any]] = {}
         self._vocabulary = None
+        self._blocks = conversion.find_blocks(conversion.rules_of(model))
         described = next((layer for layer in layers if hasattr(type(layer), "_get_tensor_parallel_mappings")), None)
         if (config := copy.copy(getattr(described, "config", None))) is not None and described is not None:
             config.tensor_parallel_rank, config.tensor_parallel_degree = group
@@ -242,7 +243,10 @@ class Splits:
             return cut._replace(axis=axis) if cut and weight.shape[cut.axis] == size else None
         gathers = getattr(owner, "gather_output", False)
         is_head = size * self._group.degree == self._vocabulary and not hasattr(owner, "gather_output")
-        return cut_evenly(axis, size, *self._group) if isinstance(owner, _EVENLY_CUT) or gathers or is_head else None
+        if isinstance(owner, _EVENLY_CUT) or gathers or is_head:
+            return cut_evenly(axis, size, *self._group)
+        blocks = self._blocks.get(conversion.short_name(self._names.get(id(tensor), "")))
+        return cut_evenly(axis, size, *self._group, blocks) if blocks else None
 
     def _action(self, tensor: paddle.Tensor) -> Callable[[Any], Any] | None:
         """Return the model's own function for splitting a tensor. Its table leaves out the start of names."""

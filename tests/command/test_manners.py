@@ -185,3 +185,21 @@ def test_progress_goes_to_a_terminal_and_a_path_to_the_script(tmp_path):
     assert b"Checking checkpoint-1" in os.read(screen, 4096)
     os.close(screen)
     assert done.stdout == os.fsencode(path) + b"\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "words"),
+    [
+        ("absent.yaml", [], "No such file"),
+        ("job.txt", [], "must end in .yaml"),
+        ("large.yaml", [], "is larger than"),
+        ("job.yaml", ["--max_steps", "3"], "'--max_steps' is not an override"),
+        ("job.yaml", [], "needs PaddleFormers"),
+    ],
+)
+def test_train_says_at_once_what_is_wrong_with_a_job(tmp_path, name, overrides, words):
+    (tmp_path / "job.yaml").write_text("max_steps: 1")
+    (tmp_path / "large.yaml").write_text("#" * 2**21)
+    result = run("train", tmp_path / name, *overrides)
+    assert result.status == 2
+    assert words in result.err

@@ -19,6 +19,8 @@ VALUES = {
     "optim_shard_num": 2,
     "save_rng_states": False,
     "load_via_cpu": False,
+    "save_to_hf": False,
+    "convert_from_hf": False,
 }
 FLAGS = [field.name for field in dataclasses.fields(stock.TrainingArguments) if ABOUT_CHECKPOINTS.search(field.name)]
 

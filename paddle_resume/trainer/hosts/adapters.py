@@ -71,7 +71,7 @@ class PaddleNLP2(Adapter):
 
 
 _NO_FLEX = "it is for the flex format"
-# The warning names these flags of PaddleFormers whenever they are on. The first four are on by default.
+# The warning names these flags of PaddleFormers when they differ from the default.
 _INERT = {
     "save_checkpoint_format": "checkpoints have one format; save_model() and --save_hf_steps still follow the flag",
     "load_checkpoint_format": "a checkpoint's format is told from its files",
@@ -83,9 +83,6 @@ _INERT = {
     "aoa_config": _NO_FLEX,
     "replicate_saved_into_local": _NO_FLEX,
     "flex_ckpt_comm_method": _NO_FLEX,
-}
-# The warning names these when they differ from the default.
-_INERT_CHANGES = {
     "save_rng_states": "the generators are always saved",
     "load_via_cpu": _NO_FLEX,
     "optim_shard_num": "each rank writes one file of optimizer state",
@@ -124,11 +121,8 @@ class PaddleFormers(Adapter):
 
     def inert(self, args: Arguments) -> dict[str, str]:
         stock = lineage.ancestor(type(args), "TrainingArguments")
-        reasons = {name: reason for name, reason in _INERT.items() if getattr(args, name, None)}
-        for name, reason in _INERT_CHANGES.items():
-            if getattr(args, name, None) != getattr(stock, name, None):
-                reasons[name] = reason
-        return {f"--{name}": reason for name, reason in reasons.items()}
+        changed = (name for name in _INERT if getattr(args, name, None) != getattr(stock, name, None))
+        return {f"--{name}": _INERT[name] for name in changed}
 
     def refused(self, trainer: Trainer) -> dict[str, object]:
         args = trainer.args

@@ -59,12 +59,12 @@ def test_a_function_that_would_load_over_the_restored_weights_is_refused(tmp_pat
         trainer.train()
 
 
-def test_the_default_flags_write_our_format_alone_and_raise_no_other_warning(tmp_path):
+def test_the_default_flags_write_our_format_alone_and_raise_no_warning(tmp_path):
     result = run(tmp_path, max_steps=1)
     tensors = [f"{kind}-00001-of-00001.safetensors" for kind in ("model", "optimizer", "state")]
     others = ["manifest.json", "model.safetensors.index.json", "trainer_state.json", "training_args.bin"]
     assert names_in(tmp_path / "checkpoint-1") == sorted(tensors + others)
-    assert ["--save_checkpoint_format" in message for message in result.warnings] == [True] * hosted.IS_FORMERS
+    assert result.warnings == []
 
 
 def test_the_command_line_takes_use_async_save(tmp_path):

@@ -1,0 +1,65 @@
+"""This module reads a job's settings, and holds the classes that take the place of the host's."""
+
+import dataclasses
+import difflib
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from paddleformers.cli.hparams import FinetuningArguments, parser
+
+from paddle_resume.core.user_input import parse_word
+from paddle_resume.errors import CheckpointError, listed, unsupported
+from paddle_resume.trainer.arguments import ResumeArguments
+from paddle_resume.trainer.mixin import ResumeMixin
+
+Settings = dict[str, Any]
+
+CUSTOM_FILE = "custom_register_path"
+# The other stages bring Trainers and arguments of their own.
+_STAGES = ("SFT", "PT", "DPO", "VL-SFT", "VL-PT", "VL-DPO")
+
+
+@dataclasses.dataclass
+class Arguments(ResumeArguments, FinetuningArguments):
+    """These are the host's training arguments and our flags."""
+
+
+class RestartingMixin(ResumeMixin):
+    """This mixin chooses the checkpoint itself. The host's workflow would name the highest step, even if damaged."""
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        asked = self.args.resume_from_checkpoint
+        if asked is None and not self.args.overwrite_output_dir:
+            asked = "auto"
+        return super().train(asked, *args, **kwargs)
+
+
+def argument_classes() -> list[type]:
+    """Return the dataclasses that a job's settings fill."""
+    return [Arguments if kind is FinetuningArguments else kind for kind in parser._TRAIN_ARGS]
+
+
+def read_settings() -> Settings:
+    """Return the settings in the file that sys.argv names, with the overrides after it, as the host reads them."""
+    path = Path(sys.argv[2])
+    try:
+        settings = parser.read_args()
+    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
+        raise CheckpointError(f"Cannot read {path} as a mapping of settings: {error}") from error
+    known = {field.name for kind in argument_classes() for field in dataclasses.fields(kind) if field.init}
+    if unknown := [str(key) for key in settings if key not in known and key != CUSTOM_FILE]:
+        named = (f"{key!r}{_suggest(key, known)}" for key in unknown)
+        raise CheckpointError(f"PaddleFormers and paddle_resume have no setting {listed(named)}. Correct or remove it.")
+    if settings.get("stage", _STAGES[0]) not in _STAGES:
+        raise unsupported(f"the stage {settings['stage']!r}", f"The stages are {listed(_STAGES, most=len(_STAGES))}.")
+    return dict(settings)
+
+
+def _suggest(key: str, known: set[str]) -> str:
+    return "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(key.lower(), known, 1))
+
+
+def is_on_cpu(settings: Settings) -> bool:
+    return parse_word(settings.get("device")) == "cpu"
