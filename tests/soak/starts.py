@@ -18,7 +18,6 @@ from tests.kit.nodes import disk_of
 
 SAMPLES = 120
 STEPS_IN_EPOCH = SAMPLES // GLOBAL_BATCH
-FULL_RATE_EPOCHS = 55  # a longer run takes smaller steps
 # A start waits this many steps after its cue for the blow, so that a busy machine cannot let the run get ahead.
 LEASH = 3
 
@@ -35,6 +34,8 @@ class Start:
     resume: str | None = None  # the name of a checkpoint to go back to, in place of "auto"
     diverges: bool = False  # the start only saves some steps whose weights are NaN
     cue: int | None = None  # after so many steps, the blow may come. None: it never does
+    last_step: int | None = None  # the start stops there, although the schedule goes on
+    is_unbroken: bool = False
 
     def records(self):
         """A kill may cut a line short."""
@@ -47,6 +48,7 @@ class Diary(stock.TrainerCallback):
         self.start = start
         self.file = os.open(start.notes / f"rank-{dist.get_rank()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         self.steps = 0
+        self.states = {}  # by step
 
     def note(self, **record):
         os.write(self.file, json.dumps(record).encode() + b"\n")
@@ -58,6 +60,10 @@ class Diary(stock.TrainerCallback):
         samples = [index for step, batch in self.result.batches if step == state.global_step - 1 for index in batch]
         self.note(step=state.global_step, share=args.dataset_rank, samples=samples)
         self.steps += 1
+        if self.start.is_unbroken and state.global_step % STEPS_IN_EPOCH == 0:
+            self.states[state.global_step] = wholes.local_state(self.result.trainer)
+        if state.global_step == self.start.last_step:
+            control.should_training_stop = True
         if self.steps == self.start.cue:
             (self.start.notes / "cue").touch()
         if self.start.cue is not None and self.steps == self.start.cue + LEASH:
@@ -68,7 +74,7 @@ class Diary(stock.TrainerCallback):
         self.note(committed=state.global_step)
 
     def on_train_end(self, args, state, control, **kwargs):
-        self.final = wholes.local_state(self.result.trainer)
+        self.states[state.global_step] = wholes.local_state(self.result.trainer)
 
 
 class Diverge(stock.TrainerCallback):
@@ -86,11 +92,9 @@ class Diverge(stock.TrainerCallback):
 
 
 def train(start):
-    """The rank's weights and optimizer state at the run's end, or the step at which it was asked to stop."""
+    """The rank's weights and optimizer state by step, or the step at which it was asked to stop."""
     diary = Diary(start)
-    # Layouts round differently, and training amplifies that with the distance covered, even with no checkpoint at all.
-    rate = SMOOTH["learning_rate"] * min(1, FULL_RATE_EPOCHS / start.epochs)
-    options = SMOOTH | {"learning_rate": rate} | LAYOUTS[start.layout].options() | start.flags
+    options = SMOOTH | LAYOUTS[start.layout].options() | start.flags
     with disk_of(start.disks, start.seats) as own:
         diary.result = runs.build(
             own,
@@ -107,4 +111,4 @@ def train(start):
             diary.result.trainer.train(own / start.resume if start.resume else "auto")
         except Preempted as stop:
             return stop.step
-    return diary.final
+    return diary.states

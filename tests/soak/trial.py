@@ -58,7 +58,7 @@ class Trial:
             return self._run()
 
     def _run(self):
-        expected, samples = self._unbroken()
+        unbroken, samples = self._unbroken()
         ranks = None
         for _ in range(self.starts):
             start = self._plan_start(self.dice.randint(0, LONGEST_CUE))
@@ -77,7 +77,10 @@ class Trial:
                 self.safe = self.vandal.untouched()[0][0]
             if self.mirror:
                 self._lose_disks(self.dice.choice(["a", "b", "ab", "", ""]))
-        reached = self._to_the_end(self._plan_start(None))
+        # Layouts round differently, so going on to the schedule's end would only add noise to the comparison.
+        last = min((max(self.trained, default=0) // STEPS_IN_EPOCH + 2) * STEPS_IN_EPOCH, len(samples))
+        reached, expected = self._finish_at(last), _weights(unbroken, last)
+        samples = {step: indices for step, indices in samples.items() if step <= last}
 
         assert self.trained == samples, "a step had other samples than in the unbroken run"
         for first in range(0, len(samples), STEPS_IN_EPOCH):
@@ -161,11 +164,13 @@ class Trial:
     def _unbroken(self):
         folder = self.folder / "unbroken"
         flags = {"save_steps": self.epochs * STEPS_IN_EPOCH // 3, "save_total_limit": 1}
-        start = Start(folder / "disks", folder / "notes", self.epochs, FIRST, "aa", flags, 0)
-        return _weights(self._launch(start)), _samples(start.records())
+        start = Start(folder / "disks", folder / "notes", self.epochs, FIRST, "aa", flags, 0, is_unbroken=True)
+        return self._launch(start), _samples(start.records())
 
-    def _to_the_end(self, start):
-        weights = _weights(self._launch(start))
+    def _finish_at(self, step):
+        start = self._plan_start(None)
+        start.last_step = step
+        weights = _weights(self._launch(start), step)
         self._follow(start)
         return weights
 
@@ -202,9 +207,9 @@ class Trial:
         self.safe = max([self.safe, *(record.get("committed", 0) for record in records)])
 
 
-def _weights(ended):
+def _weights(ended, step):
     assert all(rank.status == 0 for rank in ended), ended
-    return wholes.put_together([rank.result for rank in ended])
+    return wholes.put_together([rank.result[step] for rank in ended])
 
 
 def _samples(records):
