@@ -178,10 +178,10 @@ def assign(live: LiveTensor, data: Bytes) -> None:
     array = array_of(data, code, live.piece.stored_shape)
     source = paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
     source = retyped(source, _NAMES[code]) if code.startswith("F8") else source
-    if tensor.is_contiguous():
-        tensor.copy_(source, True)
+    if paddle.__version__.startswith("2.") and not tensor.is_contiguous():
+        tensor.detach()[...] = source  # its copy_ ignores strides
     else:
-        tensor.detach()[...] = source  # Paddle 2's copy_ ignores strides
+        tensor.copy_(source, True)
 
 
 @contextlib.contextmanager
