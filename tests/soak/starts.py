@@ -18,6 +18,8 @@ from tests.kit.nodes import disk_of
 
 SAMPLES = 120
 STEPS_IN_EPOCH = SAMPLES // GLOBAL_BATCH
+# Training amplifies rounding. At 1e-3, two layouts differ by more than the tolerance even with no checkpoint at all.
+LEARNING_RATE = 3e-4
 # A start waits this many steps after its cue for the blow, so that a busy machine cannot let the run get ahead.
 LEASH = 3
 
@@ -94,7 +96,7 @@ class Diverge(stock.TrainerCallback):
 def train(start):
     """The rank's weights and optimizer state by step, or the step at which it was asked to stop."""
     diary = Diary(start)
-    options = SMOOTH | LAYOUTS[start.layout].options() | start.flags
+    options = SMOOTH | {"learning_rate": LEARNING_RATE} | LAYOUTS[start.layout].options() | start.flags
     with disk_of(start.disks, start.seats) as own:
         diary.result = runs.build(
             own,
