@@ -68,12 +68,13 @@ SPLIT_LLAMA = {"model": llms.llama, "data": data.Tokens, "max_steps": 4, "save_s
 
 
 def _split_llama(out):
+    hosted.module("transformers").LlamaForCausalLM._gen_inv_aoa_config = lambda *_: {"aoa_statements": []}
     options = SPLIT_LLAMA | layouts.TENSOR
     return runs.run(out / "unbroken", **options), runs.run(out / "again", out / "unbroken/checkpoint-2", **options)
 
 
-@pytest.mark.skipif(not hosted.IS_FORMERS, reason="its Llama tells how it is split")
-def test_a_llama_whose_split_is_unknown_resumes_exactly_and_refuses_another_degree(tmp_path):
+@pytest.mark.skipif(not hosted.IS_FORMERS, reason="its Llama has no conversion rules")
+def test_a_llama_without_conversion_rules_resumes_exactly_and_refuses_another_degree(tmp_path):
     for unbroken, resumed in on_ranks(2, _split_llama, tmp_path):
         runs.assert_exact(resumed, unbroken, 2)
     with pytest.raises(IncompatibleCheckpointError, match="declare_split"):
