@@ -77,7 +77,9 @@ def _supervise(process: subprocess.Popen[bytes]) -> int:
     if received.count(signal.SIGINT) > 1:
         return 128 + signal.SIGINT
     # A rank that had not begun to train dies of the signal, and the job must be queued again all the same.
-    return Preempted.STATUS if received and status else status if status >= 0 else 128 - status
+    if received and status:
+        return Preempted.STATUS
+    return status if status >= 0 else 128 - status
 
 
 def main() -> int:
