@@ -63,12 +63,12 @@ def write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
-def write_model(folder: Path, kind: str) -> None:
+def write_model(folder: Path, config: dict[str, object], shapes: dict[str, tuple[int, ...]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     draw = np.random.default_rng(0)
-    weights = {name: draw.normal("norm" in name, 0.08, shape).astype("float32") for name, shape in shapes().items()}
+    weights = {name: draw.normal("norm" in name, 0.08, shape).astype("float32") for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(COMMON | MODELS[kind] | {"model_type": kind}, indent=1))
+    (folder / "config.json").write_text(json.dumps(COMMON | config, indent=1))
     write_tokenizer(folder)
 
 
@@ -94,8 +94,11 @@ def write_data(folder: Path, count: int = 40) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(make(index)) + "\n" for index in range(count)))
 
 
-if __name__ == "__main__":
-    root = Path(sys.argv[1])
-    for model in MODELS:
-        write_model(root / model, model)
+def write_all(root: Path) -> None:
+    for kind, config in MODELS.items():
+        write_model(root / kind, config | {"model_type": kind}, shapes())
     write_data(root)
+
+
+if __name__ == "__main__":
+    write_all(Path(sys.argv[1]))

@@ -1,7 +1,4 @@
-"""`paddle-resume train` runs a job of PaddleFormers as the stock command does, and brings it back.
-
-Most tests fork the ranks that the launcher would start, which saves half a minute for each job.
-"""
+"""`paddle-resume train` runs a job of PaddleFormers as the stock command does, and brings it back."""
 
 import itertools
 import os
@@ -10,59 +7,19 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
-from paddle_resume.cpu_fleet import formers, free_port
+from paddle_resume.cpu_fleet import free_port
 from tests.kit import hosted, runs
 from tests.kit.files import flip_bit
-from tests.kit.forks import kill_tree, on_ranks
+from tests.kit.forks import kill_tree
 
 if not hosted.IS_FORMERS:
     pytest.skip("PaddleFormers alone has such jobs", allow_module_level=True)
 
-from paddleformers.cli import launcher
-
-from paddle_resume.formers import rank
-
-EXAMPLE = Path(__file__).parents[3] / "llm_examples/formers"
-STAGES = {
-    "SFT": [],
-    "LoRA": ["fine_tuning=lora"],
-    "pretraining": ["stage=PT", "train_dataset_path=./pt.jsonl"],
-    "DPO": ["stage=DPO", "train_dataset_path=./dpo.jsonl"],
-}
-
-
-@pytest.fixture
-def folder(tmp_path):
-    subprocess.run([sys.executable, EXAMPLE / "make_inputs.py", tmp_path], check=True)
-    shutil.copy(EXAMPLE / "sft.yaml", tmp_path)
-    return tmp_path
-
-
-def _be_rank(folder, overrides, is_stock):
-    os.chdir(folder)
-    sys.argv, warnings = ["rank", "train", "sft.yaml", *overrides], []
-    with runs.warnings_into(warnings):
-        if is_stock:
-            formers.enable()
-        (launcher.launch if is_stock else rank.main)()
-    return warnings
-
-
-def train(folder, count, *overrides, is_stock=False):
-    """Run the job on `count` ranks, and return the warnings of the first."""
-    return on_ranks(count, _be_rank, folder, overrides, is_stock)[0]
-
-
-def final_model(out):
-    weights = {name: array for file in out.glob("*.safetensors") for name, array in load_file(file).items()}
-    assert weights
-    return weights
+from tests.kit.jobs import STAGES, final_model, train
 
 
 @pytest.mark.parametrize(("stage", "count"), [("SFT", 1), *((stage, 2) for stage in STAGES)])
