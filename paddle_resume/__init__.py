@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from paddle_resume.manager.selection import get_last_checkpoint
     from paddle_resume.reader import CheckpointReader, open_checkpoint
     from paddle_resume.sharding_io import Restored, Saved, ShardingIO
-    from paddle_resume.state.places import declare_experts, declare_split
+    from paddle_resume.state.places import declare_experts
+    from paddle_resume.state.splits import declare_split
     from paddle_resume.trainer.arguments import ResumeArguments
     from paddle_resume.trainer.mixin import ResumeMixin
     from paddle_resume.trainer.stand_ins import Trainer, TrainingArguments
@@ -64,7 +65,7 @@ _HOMES = {
     "Trainer": "trainer.stand_ins",
     "TrainingArguments": "trainer.stand_ins",
     "declare_experts": "state.places",
-    "declare_split": "state.places",
+    "declare_split": "state.splits",
     "get_last_checkpoint": "manager.selection",
     "open_checkpoint": "reader",
 }

@@ -20,7 +20,6 @@ from paddle_resume.errors import (
     UnreadableCheckpointError,
 )
 from paddle_resume.formats.base import folder_size
-from paddle_resume.formats.checkpoint import read_json_object
 from paddle_resume.manager.manager import CheckpointManager
 from paddle_resume.manager.selection import select_run
 
@@ -104,7 +103,9 @@ def summarise(info: CheckpointInfo, manager: CheckpointManager, *, thorough: boo
     else:
         state = state_of(manager.find_damage(info, thorough=thorough))
     folder = manager.store.open(info, tensors=False)
-    progress = read_json_object(folder / formats.TRAINER_STATE)
+    progress: dict[str, Any] = {}
+    with contextlib.suppress(CheckpointError):
+        progress = lookup(formats.read_trainer_state(folder), dict) or {}
     return {
         "name": info.name,
         "path": path,

@@ -36,6 +36,7 @@ MASTER = "master"  # the slot for a parameter's float32 copy
 OWN_VALUE = "value"  # the slot for the weight of a parameter that is not part of the model
 EXTRA_MODEL = "extra_models/"  # begins the names of the tensors of a model that is kept beside the trained one
 TIED = "tied"  # the `part` of a later pipeline stage's copy of a tied weight
+FLEX_ENTRIES = "flex_entries"  # the saved value that has the keys and shapes which the flex format gives tensors
 # Slots with these endings depend only on the number of steps, so they are equal for all shards of a parameter.
 COUNTERS = ("_pow_acc", "_pow", "mu_product")
 
@@ -215,6 +216,10 @@ class Place:
         )
         axis = self.axis if len(self.boxes) > 1 else cut.axis
         return dataclasses.replace(self, shape=_with(self.shape, cut.axis, cut.size), boxes=boxes, axis=axis)
+
+    def unplaced(self, rank: int, degree: int) -> "Place":
+        """Return the place of a tensor-parallel rank's part as a tensor of its own, since its split is not known."""
+        return dataclasses.replace(self, part=",".join(filter(None, (self.part, f"tp{rank}of{degree}"))))
 
     def piece(self, section: Section, dtype: str, slot: str = "", span: Span | None = None) -> Piece:
         """Return the piece for the weight, or for optimizer state that has the weight's shape."""

@@ -1,4 +1,4 @@
-"""This module is the bridge between PaddleNLP's files and the live model, so that they load like our checkpoints."""
+"""This module is the bridge between a host's files and the live model, so that they load like our checkpoints."""
 
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ def opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
 def _parse_between_ranks(paths: list[Path]) -> dict[str, FileContents]:
     """Have each file parsed by one rank, and share where its arrays lie. Call on all ranks."""
     own = paths[ranks.rank() :: ranks.world_size()]
-    shares = ranks.gathered(lambda: {path.name: tensors.parse_file(path) for path in own})
+    shares = ranks.gathered(lambda: tensors.parse_files(own))
     return {name: contents for share in shares for name, contents in share.items()}
 
 
@@ -105,7 +105,10 @@ def _find_without_gradient(optimizer: OptimizerState, checkpoint: StockCheckpoin
     options = (values.split_flag(arguments, f"{kind}_parallel_config") for kind in ("sharding", "pipeline"))
     if "remove_master_weight" in values.split_flag(arguments, "unified_checkpoint_config") and ranks.rank() == 0:
         logger.warning(f"{checkpoint.path} was saved with remove_master_weight, so any master weights are rounded.")
-    released = arguments.get("release_grads") or any("enable_release_grads" in words for words in options)
+    layout = checkpoint.manifest.layout
+    applying = ["release_grads"] + ["sd_release_grads"] * (layout.sharding > 1)
+    applying += ["pp_release_grads"] * (layout.pipeline_parallel > 1)
+    released = any(map(arguments.get, applying)) or any("enable_release_grads" in words for words in options)
     return None if released else without
 
 

@@ -10,13 +10,14 @@ from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.formats.base import Contents, Findings, Format, Meter, list_folder, silent
 from paddle_resume.formats.native import NATIVE
 from paddle_resume.formats.stock import STOCK, WEIGHTS
-from paddle_resume.formats.stock.files import TRAINER_STATE, has_more_than_weights, only_weights, refuse_paddleformers
+from paddle_resume.formats.stock.files import TRAINER_STATES, has_more_than_weights, only_weights
+from paddle_resume.formats.stock.values import read_trainer_state
 
 __all__ = [
     "FORMATS",
     "NATIVE",
     "STOCK",
-    "TRAINER_STATE",
+    "TRAINER_STATES",
     "WEIGHTS",
     "describe",
     "detect",
@@ -24,7 +25,7 @@ __all__ = [
     "list_contents",
     "list_folder",
     "only_weights",
-    "refuse_paddleformers",
+    "read_trainer_state",
     "verify",
 ]
 

@@ -119,8 +119,6 @@ def _check_other_folder(
     path = store.location
     if os.path.isfile(path):
         raise CheckpointNotFoundError(f"{path} is a file. {READER_ADVICE}")
-    if not missing_ok:
-        formats.refuse_paddleformers(path)
     is_uncommitted = named is not None and named.format is None
     if is_uncommitted or not (named or missing_ok):
         raise CheckpointNotFoundError(f"{path} {store.explain_absence()}. {_suggest(path.parent, hint)}")

@@ -124,12 +124,14 @@ class ModelState:
             # These adapters open only from their own pickles.
             model.save_pretrained(str(folder), is_main_process=True)
         if is_a(model, "PretrainedModel"):
-            config = copy.deepcopy(model.config)
-            config.architectures = [type(model).__name__.removesuffix("Pipe")]
+            # All of PaddleFleet's models have one class, and their `config` is not the one that built them.
+            config = copy.deepcopy(getattr(model, "config_to_save", model.config))
+            if not hasattr(model, "config_to_save"):
+                config.architectures = [type(model).__name__.removesuffix("Pipe")]
             floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
             config.dtype = next((str(parameter.dtype).removeprefix("paddle.") for parameter in floats), config.dtype)
             config.save_pretrained(str(folder))
-            if model.can_generate():
+            if model.can_generate() and getattr(model, "generation_config", None) is not None:
                 model.generation_config.save_pretrained(str(folder))
 
 

@@ -1,12 +1,13 @@
 """This module saves and restores every random number generator that a rank trains with.
 
-Those are Python's, numpy's, Paddle's on the CPU and on the device, and the streams of Fleet's tracker. After a change
-of layout, `resume_streams` decides which streams a rank keeps and which it derives anew.
+Those are Python's, numpy's, Paddle's on the CPU and on the device, and the streams of Fleet's and PaddleFleet's
+trackers. After a change of layout, `resume_streams` decides which streams a rank keeps and which it derives anew.
 """
 
 import ctypes
 import functools
 import random
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -58,11 +59,18 @@ def _paddle_generators() -> dict[str, Any]:
     return found
 
 
+def _paddlefleet_states() -> dict[str, Any]:
+    """Return the live table of PaddleFleet's own tracker, which has one state for each stream."""
+    module = sys.modules.get("paddlefleet.tensor_parallel.random")
+    return getattr(getattr(module, "_CUDA_RNG_STATE_TRACKER", None), "states_", {})
+
+
 def snapshot() -> Callable[[], States]:
     """Take all generators' states now, and return a function that does the slow part: making them plain values."""
     kind, index = _device()
     present, tracker = GlobalState(), get_rng_state_tracker().get_states_tracker()
     tracked = {f"tracker/{kind}/{name}": per_device[index] for name, per_device in tracker.items()}
+    tracked |= {f"paddlefleet/{kind}/{name}": state for name, state in _paddlefleet_states().items()}
     return lambda: present.plain() | {name: to_plain(state) for name, state in tracked.items()}
 
 
@@ -84,6 +92,9 @@ def restore(states: Mapping[str, Any]) -> None:
     for name, state in tracked.items():
         live[name][index] = from_plain(state, live[name][index])
     tracker.set_states_tracker(live)
+    for name, like in (table := _paddlefleet_states()).items():
+        if saved := states.get(f"paddlefleet/{kind}/{name}"):
+            table[name] = from_plain(saved, like)
     GlobalState(states).apply()
 
 

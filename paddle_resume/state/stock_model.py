@@ -1,6 +1,7 @@
 """This module tells the reader of stock checkpoints what their files do not say about the model."""
 
 import pickle
+import re
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from paddle_resume.distributed.fleet import ranks
 from paddle_resume.formats.stock.tensors import Buffer, Model, Rule
 from paddle_resume.state import topology
 from paddle_resume.state.model import is_expert
-from paddle_resume.state.places import Splits, is_split, split_of
 from paddle_resume.state.sharding import Stage1
+from paddle_resume.state.splits import Splits, is_split, split_of
 from paddle_resume.state.topology import GroupRank
 from paddle_resume.state.training import TrainingState
 
@@ -57,6 +58,14 @@ def _stock_names(layer: Any) -> dict[str, paddle.Tensor]:
     return dict(layer.state_dict() if encoder is None else encoder.state_dict())
 
 
+def _is_transposed(layer: Any, name: str, tensor: paddle.Tensor) -> bool:
+    """Return True if PaddleFormers stores the tensor as Hugging Face does. A model lists such layers by patterns."""
+    patterns = getattr(layer, "transpose_weight_keys", None) or ()
+    return (
+        tensor.ndim == 2 and "lora" not in name and any(re.search(rf"(^|\.){each}\.weight$", name) for each in patterns)
+    )
+
+
 def _buffers(sharding: Stage1, names: dict[int, str]) -> list[Buffer]:
     """Return where tensor fusion has put the weights in this rank's flat buffers."""
     return [
@@ -69,15 +78,24 @@ def _buffers(sharding: Stage1, names: dict[int, str]) -> list[Buffer]:
 def _describe_own_part(state: TrainingState, saved: Layout) -> Model:
     """Describe the tensors that this rank holds."""
     tensors, group, saved_degree = state.model.tensors(), topology.tensor_parallel(), saved.tensor_parallel
-    names = state.model.names()
+    names, shards = state.model.names(), state.places.shards
     model = Model()
-    splits = Splits(state.model.layer, names, group) if min(group.degree, saved_degree) > 1 else None
+    splits = Splits(state.model.layer, names, group, shards) if min(group.degree, saved_degree) > 1 else None
     past = (
-        _SavedSplits(state.model.layer, names, GroupRank(0, saved_degree)) if group.degree == 1 < saved_degree else None
+        _SavedSplits(state.model.layer, names, GroupRank(0, saved_degree), shards)
+        if group.degree == 1 < saved_degree
+        else None
     )
     first = {}
     for name, tensor in tensors.items():
         place = state.places.of(name, tensor)
+        if shard := shards.get(id(tensor)):
+            model.aliases |= {key: place.name for key in shard.keys if key != place.name}
+            model.reshaped |= {place.name: (shard.shape, place.shape)} if len(shard.shape) != len(place.shape) else {}
+            if (known := splits or past) and (blocks := known.blocks(tensor)):
+                model.outputs[place.name] = blocks
+        model.base |= {place.name} if state.model.is_base(tensor) else set()
+        model.transposed |= {name} if _is_transposed(state.model.layer, name, tensor) else set()
         while place.fallback:
             place = place.fallback
         # A later stage's copy of a tied weight goes by the first stage's name.
@@ -91,10 +109,10 @@ def _describe_own_part(state: TrainingState, saved: Layout) -> Model:
         model.generated[name] = tensor.name
     for name, tensor in (_stock_names(state.model.layer) | state.model.state_dict()).items():
         if first.get(id(tensor), name) != name:
-            model.aliases[name] = first[id(tensor)]
+            model.aliases.setdefault(name, first[id(tensor)])
     if isinstance(state.sharding, Stage1) and saved == state.layout:
-        shard = topology.rank_in(topology.hybrid_groups().get_sharding_parallel_group())
-        model.buffers[group.rank, topology.pipeline_parallel().rank, shard.rank] = _buffers(state.sharding, names)
+        sharder = topology.rank_in(topology.hybrid_groups().get_sharding_parallel_group())
+        model.buffers[group.rank, topology.pipeline_parallel().rank, sharder.rank] = _buffers(state.sharding, names)
     return model
 
 

@@ -9,7 +9,7 @@ from paddle_resume.core.layout import Layout
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.state.sharding import Sharding, SplitParam
 
-_AXES = {"data": "data", "sharding": "data", "model": "tensor", "pipe": "pipeline", "sep": "sep"}
+_AXES = {"model": "tensor", "pipe": "pipeline"} | dict.fromkeys(("sharding", "moe_sharding", "dense_sharding"), "data")
 
 
 class GroupRank(NamedTuple):

@@ -119,8 +119,7 @@ class FolderStore(Store):
             if step <= reached or is_committed(path):
                 continue
             if formats.STOCK.was_begun(path):
-                formats.refuse_paddleformers(path)
-                warn_damaged(path, f"{path} has no trainer_state.json: its save did not finish.")
+                warn_damaged(path, f"{path} has no trainer_state.json or .bin: its save did not finish.")
             elif (files := formats.list_folder(path)) and names.PENDING_MANIFEST not in files:
                 logger.warning(f"{path} is passed over. It has no manifest, so its save or its copy did not finish.")
 

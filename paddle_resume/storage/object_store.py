@@ -34,7 +34,7 @@ from paddle_resume.storage.folder import FolderStore
 from paddle_resume.storage.upload import NOT_COPIED, UNFINISHED, WHOLE, Share, Upload
 
 _FOLDER = re.compile(r"checkpoint-[0-9]{1,18}(\.[0-9]{1,9})?")
-_DESCRIPTIONS = (names.MANIFEST, formats.TRAINER_STATE)  # the files that `open` fetches even without tensors
+_DESCRIPTIONS = (names.MANIFEST, *formats.TRAINER_STATES)  # the files that `open` fetches even without tensors
 
 
 class LocalDiskError(MirrorError):

@@ -77,8 +77,9 @@ def _order_of(args: Arguments, metadata: dict[str, Any], stock_layout: Layout | 
 
 def _read_settings(flags: dict[str, Any], stock_layout: Layout) -> StockSettings:
     """Return what set a stock run's order. `flags` are the saved ones, or today's where one was not saved."""
+    context = max(flags.get("context_parallel_size", 1), 1)  # PaddleFormers takes its ranks out of sharding's
     return StockSettings(
-        ranks=stock_layout.data_parallel * stock_layout.sharding,
+        ranks=max(stock_layout.data_parallel * stock_layout.sharding // context, 1),
         batch_size=flags["per_device_train_batch_size"],
         accumulation=flags["gradient_accumulation_steps"],
         seed=flags["seed"] % 2**32 if stock_layout.world_size == 1 else None,

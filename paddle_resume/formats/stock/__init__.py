@@ -1,7 +1,8 @@
-"""This package reads what PaddleNLP writes: the stock Trainer's checkpoints, and folders of weights.
+"""This package reads what the hosts write: the stock Trainer's checkpoints, and folders of weights.
 
 This module holds their `Format`s and their `Checkpoint`. A load goes through the others in this order: `description`
-picks the files, `tensors` finds the owner of each array, and `placing` makes pieces of the arrays.
+picks the files, `tensors` finds the owner of each array, and `placing` makes pieces of the arrays. For the
+flex format, `flex` does both.
 """
 
 import contextlib
@@ -23,10 +24,10 @@ from paddle_resume.formats import base
 from paddle_resume.formats.base import Contents, Fault, Findings, Format, Meter, TensorEntry, list_folder, silent
 from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, natural_key
 from paddle_resume.formats.native import NATIVE
-from paddle_resume.formats.stock import arrays, description, files, tensors, values
+from paddle_resume.formats.stock import arrays, description, files, flex, tensors, values
 from paddle_resume.formats.stock.arrays import Array
 from paddle_resume.formats.stock.description import NeededFiles
-from paddle_resume.formats.stock.files import MODEL_META, SCALER, SCHEDULER, TRAINER_STATE, TRAINING_ARGS
+from paddle_resume.formats.stock.files import MODEL_META, SCALER, SCHEDULER, TRAINER_STATES, TRAINING_ARGS
 from paddle_resume.formats.stock.placing import LoadingRank, NotCoveredError, Placement
 from paddle_resume.formats.stock.tensors import FileContents, Model
 from paddle_resume.formats.tensor_file import Reader
@@ -36,18 +37,19 @@ from paddle_resume.formats.tensor_file import Reader
 class _UncheckedReader:
     """Reads a file that has no checksums. With `array`, offsets count within that, as if it were stored plainly."""
 
-    path: Path
+    folder: Path
+    file: str
     array: Array | None
 
     def read_into(self, offset: int, out: Bytes) -> None:
         if self.array:
-            out[:] = arrays.read_array(self.path.parent, self.array)[offset : offset + out.size]
+            out[:] = arrays.read_array(self.folder, self.array)[offset : offset + out.size]
         else:
-            arrays.read_into(self.path, offset, out)
+            arrays.read_into(self.folder / self.file, offset, out)
 
 
 class StockCheckpoint(Checkpoint):
-    """PaddleNLP's files, read like a checkpoint of ours.
+    """A host's files, read like a checkpoint of ours.
 
     The manifest is made up from the files. It names no optimizer, and has neither checksums nor encoded values.
     """
@@ -60,7 +62,11 @@ class StockCheckpoint(Checkpoint):
         self.description = needed.description
         self._rearranged: dict[str, Array] = {}
         pieces: list[Stored] = []
-        for piece, array in Placement(needed, tensors.take_inventory(needed, parsed, model), model).pieces(loader):
+        if needed.weights.metadata:
+            placed = flex.pieces(needed, parsed, model)
+        else:
+            placed = Placement(needed, tensors.take_inventory(needed, parsed, model), model).pieces(loader)
+        for piece, array in placed:
             if array.transposed or array.inline is not None:
                 # Such an array is no plain range of its file, so it gets a made-up file of its own.
                 self._rearranged[name := f"{array.file}/{len(pieces)}"] = array
@@ -104,8 +110,7 @@ class StockCheckpoint(Checkpoint):
         return scaler
 
     def _reader(self, name: str) -> Reader:
-        array = self._rearranged.get(name)
-        return _UncheckedReader(self.path / (array.file if array else name), array)
+        return _UncheckedReader(self.path, name, self._rearranged.get(name))
 
 
 class WeightsFormat(Format):
@@ -132,7 +137,7 @@ class WeightsFormat(Format):
         for path, section, group in files.list_tensor_files(folder):
             for name, array in sorted(tensors.list_arrays(path, group).items(), key=lambda item: natural_key(item[0])):
                 entries.append(
-                    TensorEntry(name, section, DTYPES[array.dtype].name, array.shape, array.nbytes, path.name)
+                    TensorEntry(name, section, DTYPES[array.dtype].name, array.shape, array.nbytes, array.file)
                 )
                 sizes[section] += array.nbytes
         return Contents(entries, dict(sizes))
@@ -141,7 +146,7 @@ class WeightsFormat(Format):
         # There is no live model, so each tensor-parallel rank's part of the default format is a tensor of its own.
         found = description.describe(folder)
         needed = description.select_files(found, weights_only=weights_only or not found.has_optimizer)
-        return StockCheckpoint(needed, {path.name: tensors.parse_file(path) for path in needed.paths}, Model())
+        return StockCheckpoint(needed, tensors.parse_files(needed.paths), Model())
 
     def verify(self, folder: Path, meter: Meter = silent, *, finite: bool = False) -> Findings:
         # The files have no checksums. They must be all there, well formed and readable.
@@ -151,11 +156,11 @@ class WeightsFormat(Format):
         with _noting(findings), meter(f"Checking {folder.name}", base.folder_size(folder)) as advance:
             _verify_values(folder, info.layout.world_size if info.layout else 1, findings)
             for path, _, group in files.list_tensor_files(folder):
-                with _noting(findings, path.name):
+                with _noting(findings, file := files.name_in_checkpoint(path)):
                     for name, array in tensors.list_arrays(path, group).items():
                         for data in _read_in_steps(path, array):
                             if finite:
-                                findings.count_non_finite(f"{name} in {path.name}", array.dtype, data)
+                                findings.count_non_finite(f"{name} in {file}", array.dtype, data)
                             findings.bytes += data.size
                             advance(data.size)
         if not findings.faults and STOCK.is_committed(folder):
@@ -173,7 +178,7 @@ class WeightsFormat(Format):
 
 
 class StockFormat(WeightsFormat):
-    """A checkpoint of PaddleNLP's Trainer, which adds its state to the weights: default, sharding_io or unified."""
+    """A checkpoint of a stock Trainer, which adds its state to the weights: default, sharding_io, unified or flex."""
 
     def claims(self, folder: Path) -> bool:
         # save_model() and save_state() leave weights and a trainer_state.json too, but not in a checkpoint-N.
@@ -183,7 +188,7 @@ class StockFormat(WeightsFormat):
 
     def is_committed(self, folder: Path) -> bool:
         # Weights alone may be a script's, beside a save that never committed.
-        if TRAINER_STATE not in list_folder(folder) or _is_native_save(folder):
+        if set(TRAINER_STATES).isdisjoint(list_folder(folder)) or _is_native_save(folder):
             return False
         return files.has_weights(folder) or files.has_more_than_weights(folder)
 
@@ -203,7 +208,7 @@ class StockFormat(WeightsFormat):
         saved_at = None
         # Only the file system knows when the save was made.
         with contextlib.suppress(OSError, ValueError, OverflowError):
-            modified = (folder / TRAINER_STATE).stat().st_mtime
+            modified = files.trainer_state_in(folder).stat().st_mtime
             saved_at = datetime.fromtimestamp(modified, timezone.utc).isoformat(timespec="seconds")
         return CheckpointInfo(
             folder,

@@ -4,7 +4,6 @@ It reads only names, headers and small files.
 """
 
 import contextlib
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -19,8 +18,8 @@ from paddle_resume.core.manifest import Count
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.formats.stock import files, pickles
 from paddle_resume.formats.stock.arrays import parsing, read_safetensors_header
-from paddle_resume.formats.stock.files import MODEL_META, SCALER, SCHEDULER, TRAINER_STATE, TRAINING_ARGS, FileGroup
-from paddle_resume.formats.stock.values import read_flags, split_flag
+from paddle_resume.formats.stock.files import MODEL_META, SCALER, SCHEDULER, TRAINING_ARGS, FileGroup
+from paddle_resume.formats.stock.values import is_paddleformers, read_flags, read_trainer_state, split_flag
 
 
 class _TrainerState(msgspec.Struct):
@@ -40,7 +39,7 @@ class Description:
     """What a folder of the stock Trainer holds. If it has a `fault`, the other fields are what could be made out."""
 
     path: Path
-    format: str = "default"  # or "sharding_io" or "unified"
+    format: str = "default"  # or "sharding_io", "unified" or "flex"
     adapter: bool = False  # the weights are only an adapter's
     has_optimizer: bool = False
     layout: Layout | None = None
@@ -60,6 +59,18 @@ class Description:
     @property
     def log_history(self) -> list[dict[str, Any]]:
         return self.trainer_state.get("log_history") or []
+
+    @property
+    def has_transposed_weights(self) -> bool:
+        """True if PaddleFormers stored the weights of linear layers as Hugging Face does."""
+        is_flex = self.arguments.get("save_checkpoint_format") == "flex_checkpoint"
+        return bool(self.arguments.get("save_to_hf")) and not is_flex and exported_order(self.path) is None
+
+    @property
+    def has_unjoined_slices(self) -> bool:
+        """True if a unified checkpoint has split_param's slices. PaddleFormers joins them only under the older flag."""
+        is_joined = "split_param" in split_flag(self.arguments, "sharding_parallel_config")
+        return bool(self.layout and self.layout.split_param) and not is_joined and exported_order(self.path) is None
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -87,7 +98,7 @@ def describe(folder: Path) -> Description:
 def fingerprint(folder: Path) -> str:
     """Hash the Trainer's state, which holds the step, and the flags, whose --logging_dir holds the launch's time."""
     digest = xxhash.xxh3_64()
-    for path in (folder / TRAINER_STATE, folder / TRAINING_ARGS):
+    for path in (files.trainer_state_in(folder), folder / TRAINING_ARGS):
         with contextlib.suppress(CheckpointError), parsing(path):
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -105,28 +116,34 @@ def _examine(folder: Path, known: dict[str, Any]) -> None:
     """Add the fields of a `Description` to `known` as they are found, and raise at the first sign of damage."""
     names = files.list_names(folder)
     known["has_optimizer"] = any(name.startswith("optimizer") for name in names)
-    with parsing(folder / TRAINER_STATE):
-        # Python's JSON may hold NaN, which msgspec does not parse.
-        msgspec.convert(state := json.loads((folder / TRAINER_STATE).read_bytes()), _TrainerState)
+    with parsing(files.trainer_state_in(folder)):
+        msgspec.convert(state := read_trainer_state(folder), _TrainerState)
     known["trainer_state"] = state
     known["arguments"] = arguments = read_flags(folder)
     if (weights := files.find_weights(folder, names)) is None:
         raise DamagedCheckpointError(f"{folder} holds no weights.")
-    known["format"] = "sharding_io" if MODEL_META in names else "default" if weights.is_pickled else "unified"
+    known["format"] = _name_format(weights, names)
     known["adapter"] = weights.stem in files.ADAPTERS or files.LORA_CONFIG in names
     optimizer, masters = (files.find_group(folder, names, stem) for stem in ("optimizer", "master_weights"))
     groups = [group for group in (weights, optimizer, masters) if group]
-    world_size = max((int(match[1] or 1) for match in map(files.GENERATORS.fullmatch, names) if match), default=None)
+    generators = () if is_paddleformers(arguments) else map(files.GENERATORS.fullmatch, names)
+    world_size = max((int(match[1] or 1) for match in generators if match), default=None)
     known["layout"] = layout = _infer_layout(folder, arguments, groups, world_size)
 
     for group in groups:
         _check_group(folder, group, layout)
     if optimizer is not None:
-        _check_beside_optimizer(folder, names, arguments, optimizer)
+        _check_beside_optimizer(folder, names, arguments, optimizer, layout)
     elif SCHEDULER in names or arguments.get("ignore_save_lr_and_optim") is False:
         raise DamagedCheckpointError(f"{folder} lacks the optimizer's files: its save did not finish.")
     if MODEL_META in names:
         files.read_model_meta(folder)
+
+
+def _name_format(weights: FileGroup, names: Collection[str]) -> str:
+    if weights.metadata:
+        return "flex"
+    return "sharding_io" if MODEL_META in names else "default" if weights.is_pickled else "unified"
 
 
 def _infer_layout(
@@ -144,6 +161,8 @@ def _infer_layout(
     data = max((world_size or 1) // others, degree("data", "moe"))
     if data * others > 1 << 20:
         raise DamagedCheckpointError(f"{folder} claims to have been saved by {data * others} ranks.")
+    experts = flags.get("expert_model_parallel_size", 1)
+    is_split = flags.get("split_param") or "split_param" in split_flag(flags, "sharding_parallel_config")
     stage = next((stage for stage in (1, 2, 3) if f"stage{stage}" in split_flag(flags, "sharding")), 1) * (sharding > 1)
     middle = [("data", sharding), ("pipeline", pipeline)]
     middle = middle if flags.get("hybrid_parallel_topo_order") == "sharding_first" else middle[::-1]
@@ -153,8 +172,8 @@ def _infer_layout(
         data_parallel=data,
         sharding=sharding,
         sharding_stage=stage,
-        split_param=stage == 1 and "split_param" in split_flag(flags, "sharding_parallel_config"),
-        expert_parallel=data if flags.get("use_expert_parallel") else 1,
+        split_param=stage == 1 and bool(is_split),
+        expert_parallel=experts if experts > 1 else data if flags.get("use_expert_parallel") else 1,
         tensor_parallel=tensor,
         pipeline_parallel=pipeline,
         sep_parallel=sep,
@@ -182,10 +201,12 @@ def _check_group(folder: Path, group: FileGroup, layout: Layout) -> None:
 
 
 def _check_beside_optimizer(
-    folder: Path, names: Collection[str], arguments: dict[str, Any], optimizer: FileGroup
+    folder: Path, names: Collection[str], arguments: dict[str, Any], optimizer: FileGroup, layout: Layout
 ) -> None:
     """Raise if a file that a resume needs beside the optimizer's is missing or cut short."""
     small = {SCHEDULER, *filter(files.GENERATORS.fullmatch, names)}
+    if is_paddleformers(arguments) and arguments.get("save_rng_states") and exported_order(folder) is None:
+        small.update(map(files.own_generators_name, range(layout.world_size)))
     if SCALER in names or (arguments.get("fp16") and (optimizer.is_pickled or arguments.get("unified_checkpoint"))):
         small.add(SCALER)
     for name in sorted(small):
@@ -194,7 +215,13 @@ def _check_beside_optimizer(
         raise DamagedCheckpointError(
             f"{folder / TRAINING_ARGS} is missing, and only it tells how the state was sharded."
         )
+    if optimizer.metadata and not arguments:
+        raise DamagedCheckpointError(f"{folder / TRAINING_ARGS} is missing, and only it tells the layout.")
+    if optimizer.metadata and files.FLEX_FOLDERS["master_weights"] not in names:
+        raise DamagedCheckpointError(f"{folder} lacks {files.FLEX_FOLDERS['master_weights']}: its save did not finish.")
     skipped = "skip_save_model_weight" in split_flag(arguments, "unified_checkpoint_config")
+    # PaddleFormers promises them even for float32 weights, which have none.
+    skipped |= is_paddleformers(arguments) and arguments.get("fp16_opt_level") != "O2"
     if optimizer.promises_masters and not skipped and not any(name.startswith("master_weights") for name in names):
         raise DamagedCheckpointError(f"{folder} lacks the master weights that its index promises.")
 
@@ -217,7 +244,9 @@ class NeededFiles:
 
     @property
     def paths(self) -> list[Path]:
-        return [self.description.path / name for group in self.groups for name in group.files]
+        return [
+            self.description.path / name for group in self.groups for name in (group.metadata, *group.files) if name
+        ]
 
 
 def select_files(found: Description, *, weights_only: bool, adapter: bool | None = None) -> NeededFiles:
@@ -231,6 +260,11 @@ def select_files(found: Description, *, weights_only: bool, adapter: bool | None
     # --save_sharded_model may leave the weights out, in favour of the master weights in the optimizer's files.
     optimizer = files.find_group(folder, names, "optimizer") if not weights_only or has_meta else None
     masters = None if weights_only else files.find_group(folder, names, "master_weights")
+    if found.format == "sharding_io" and found.arguments.get("expert_model_parallel_size", 1) > 1:
+        raise IncompatibleCheckpointError(
+            f"{folder} does not say which rank's experts its optimizer files hold. Resume with the stock Trainer, "
+            "and save once with --save_checkpoint_format flex_checkpoint."
+        )
     layout = found.layout or _infer_layout(folder, found.arguments, [weights], None)
     needed = NeededFiles(found, layout, weights, optimizer, masters, has_meta, weights_only)
     for group in needed.groups if weights_only else ():

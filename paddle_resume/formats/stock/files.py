@@ -1,4 +1,4 @@
-"""This module knows what PaddleNLP calls its files, which of them hold tensors, and which rank wrote each."""
+"""This module knows what the hosts call their files, which of them hold tensors, and which rank wrote each."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -15,8 +15,11 @@ from paddle_resume.core.manifest import Count
 from paddle_resume.core.pieces import MAX_DIMENSIONS
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.formats.stock.arrays import parsing
+from paddle_resume.formats.stock.flex_metadata import list_data_files
 
 TRAINER_STATE = "trainer_state.json"
+PICKLED_STATE = "trainer_state.bin"  # what PaddleFormers writes in its place
+TRAINER_STATES = (PICKLED_STATE, TRAINER_STATE)
 TRAINING_ARGS = "training_args.bin"
 SCHEDULER = "scheduler.pdparams"
 SCALER = "scaler.pdparams"
@@ -24,6 +27,8 @@ LORA_CONFIG = "lora_config.json"
 MODEL_META = "model_meta.json"
 EXPORTED = "exported.txt"  # marks an export of ours, and names the data order that its run had
 GENERATORS = re.compile(r"rng_state(?:_([1-9][0-9]{0,5}))?\.pth")
+# The folders of a flex checkpoint, by the stem that the other formats have for the same state.
+FLEX_FOLDERS = {"model_state": "model_state", "optimizer": "optimizer_state", "master_weights": "master_weight"}
 
 ADAPTERS = ("peft_model", *(f"{kind}_model_state" for kind in ("lora", "vera", "lokr", "prefix")))
 _MODELS = ("model", "model_state")
@@ -37,6 +42,20 @@ WEIGHTS_ONLY_ADVICE = (
 
 def generators_name(world_size: int) -> str:
     return "rng_state.pth" if world_size == 1 else f"rng_state_{world_size}.pth"
+
+
+def own_generators_name(rank: int) -> str:
+    """Return the name of a rank's generators under PaddleFormers, where each rank writes a file."""
+    return f"rng_state_{rank}.pth"
+
+
+def trainer_state_in(folder: Path) -> Path:
+    return folder / (PICKLED_STATE if os.path.lexists(folder / PICKLED_STATE) else TRAINER_STATE)
+
+
+def name_in_checkpoint(path: Path) -> str:
+    """Return the path of a tensor file from its checkpoint's folder on."""
+    return f"{path.parent.name}/{path.name}" if path.suffix in (".distcp", ".metadata") else path.name
 
 
 def list_names(folder: Path) -> set[str]:
@@ -55,22 +74,14 @@ def _has(folder: Path, *patterns: str) -> bool:
 
 
 def has_weights(folder: Path) -> bool:
-    return _has(folder, "*model*.pdparams", "*model*.safetensors", "master_weights*.safetensors")
+    return _has(
+        folder, "*model*.pdparams", "*model*.safetensors", "master_weights*.safetensors", "model_state/*.distcp"
+    )
 
 
 def has_more_than_weights(folder: Path) -> bool:
     """Return True if the stock Trainer was saving a checkpoint here. save_model and save_state write no such file."""
-    return _has(folder, "rng_state*.pth", "optimizer*.pdopt", "optimizer*.safetensors")
-
-
-def refuse_paddleformers(folder: Path) -> None:
-    """Raise if PaddleFormers' Trainer saved here. Passing over such a checkpoint would start a long run afresh."""
-    if _has(folder, "trainer_state.bin"):
-        raise IncompatibleCheckpointError(
-            f"{folder} was saved by PaddleFormers' own Trainer, whose checkpoints paddle_resume cannot resume. "
-            "Finish that run with the stock Trainer, or load its weights with from_pretrained and start a new run "
-            "in another output_dir."
-        )
+    return _has(folder, "rng_state*.pth", "optimizer*.pdopt", "optimizer*.safetensors", "optimizer_state/*")
 
 
 def only_weights(folder: Path) -> IncompatibleCheckpointError:
@@ -100,6 +111,7 @@ class FileGroup:
     files: dict[str, Coordinates]
     index: Mapping[str, str] | None = None  # the file of each tensor, if the group has an index
     promises_masters: bool = False  # the index says that master weights were saved too
+    metadata: str | None = None  # the file that says where the arrays belong, in a flex checkpoint
 
     @property
     def is_pickled(self) -> bool:
@@ -127,6 +139,8 @@ class FileGroup:
 
 def find_group(folder: Path, names: Collection[str], *stems: str) -> FileGroup | None:
     """Return the files of the first stem that has any. `names` are the folder's contents."""
+    if flex := next((FLEX_FOLDERS[stem] for stem in stems if FLEX_FOLDERS.get(stem) in names), None):
+        return _read_flex_group(folder / flex)
     for stem, extension in product(stems, ("safetensors", "pdparams", "pdopt")):
         if (index := f"{stem}.{extension}.index.json") in names and (group := _read_index(folder / index, stem)):
             return group
@@ -140,6 +154,16 @@ def find_group(folder: Path, names: Collection[str], *stems: str) -> FileGroup |
         if any(re.fullmatch(rf"{stem}-[0-9]+-of-[0-9]+\.{extension}", name) for name in names):
             raise DamagedCheckpointError(f"{folder / index} is missing.")
     return None
+
+
+def _read_flex_group(folder: Path) -> FileGroup:
+    found = sorted(name for name in list_names(folder) if name.endswith(".metadata") and not name.startswith("."))
+    if len(found) > 1:
+        raise DamagedCheckpointError(f"{folder} mixes the files of two saves: {listed(found)}.")
+    path = folder / (found[0] if found else "0.metadata")
+    return FileGroup(
+        folder.name, dict.fromkeys(list_data_files(path), Coordinates()), metadata=name_in_checkpoint(path)
+    )
 
 
 def _read_index(path: Path, stem: str) -> FileGroup | None:
@@ -157,7 +181,8 @@ def _read_index(path: Path, stem: str) -> FileGroup | None:
 def find_weights(folder: Path, names: Collection[str], *, adapter: bool | None = None) -> FileGroup | None:
     """Return the model's files or its adapter's. By default, prefer the adapter's."""
     # With skip_save_model_weight, an adapter's master weights go by the name of a model's weights.
-    is_adapters = adapter is None or LORA_CONFIG in names
+    # A flex checkpoint holds the adapter and its base together.
+    is_adapters = adapter is None or LORA_CONFIG in names or FLEX_FOLDERS["model_state"] in names
     return find_group(folder, names, *(_MODELS if adapter is False else ADAPTERS + _MODELS * is_adapters))
 
 
@@ -169,11 +194,17 @@ def list_tensor_files(folder: Path) -> list[tuple[Path, str, FileGroup]]:
     return [(folder / name, section, group) for section, group in groups if group for name in group.files]
 
 
+class _ParameterMeta(msgspec.Struct, array_like=True):
+    """The hosts add different things after the shape."""
+
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+
+
 class PartMeta(msgspec.Struct):
     """What model_meta.json says of the part of the model on one tensor and pipeline rank."""
 
     structure_name_mapping: dict[str, str] = {}
-    param_meta: dict[str, tuple[Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)], Any, Any]] = {}
+    param_meta: dict[str, _ParameterMeta] = {}
 
 
 class _ModelMeta(msgspec.Struct):

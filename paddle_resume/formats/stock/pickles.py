@@ -70,6 +70,9 @@ class Placeholder:
     append = extend
 
 
+_KEYS = (str, int, Placeholder)  # the types of the dict keys that are kept
+
+
 def _skips(length: str) -> Callable[["_Unpickler"], None]:
     """Return the handler of an opcode for bytes, whose length has the given `struct` format."""
 
@@ -150,7 +153,7 @@ class _Unpickler(pickle._Unpickler):
 
     def _set(self, items: list[Any]) -> None:
         # Hashing a deeply nested tuple would crash the interpreter.
-        pairs = [pair for pair in zip(items[::2], items[1::2], strict=True) if isinstance(pair[0], str | int)]
+        pairs = [pair for pair in zip(items[::2], items[1::2], strict=True) if isinstance(pair[0], _KEYS)]
         if not isinstance(self.stack[-1], Placeholder):
             dict.update(self.stack[-1], pairs)
 
@@ -232,7 +235,7 @@ def copy_value(value: object, path: Path, other: Callable[[Any], Any], most: int
         if array := as_array(value, path.name):
             return other(array)
         if isinstance(value, dict):
-            return {key: copy(item, depth + 1) for key, item in value.items()}
+            return {key: copy(item, depth + 1) for key, item in value.items() if isinstance(key, str | int)}
         if isinstance(value, list | tuple):
             return type(value)(copy(item, depth + 1) for item in value)
         return other(value) if isinstance(value, Placeholder | Extent) else value

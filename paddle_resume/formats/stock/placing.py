@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
@@ -92,19 +93,7 @@ class Placement:
                         own[structs.replace(piece, rank=loader and loader.rank)] = array
         except ValueError as error:
             raise DamagedCheckpointError(f"{self._folder} is not valid: {error}.") from error
-        # With skip_save_model_weight, or --save_sharded_model under bfloat16, master weights stand for the weights.
-        weights = {(piece.name, piece.expert, piece.part) for piece in common if piece.section == "model"}
-        for piece, array in list(common.items()):
-            if piece.slot == MASTER and (piece.name, piece.expert, piece.part) not in weights:
-                common[structs.replace(piece, section="model", slot="")] = array
-        if fault := first_coverage_fault(piece for piece in common if piece.section == "model"):
-            raise DamagedCheckpointError(f"In {self._folder}, {fault}.")
-        if fault := first_coverage_fault(piece for piece in common if piece.section != "model"):
-            raise self._not_covered(fault)
-        return [*common.items(), *own.items()]
-
-    def _not_covered(self, reason: str) -> NotCoveredError:
-        return NotCoveredError(*cannot_resume(self._folder, reason).args)
+        return [*complete(self._folder, common).items(), *own.items()]
 
     def _place(self, copy: _Copy, some: Array) -> Place:
         """Return the place of a copy in its whole weight. `some` gives the shape if the weight was not saved."""
@@ -123,7 +112,7 @@ class Placement:
                 return cut_place
         if local == whole:
             return place
-        return replace(place, part=",".join(filter(None, (place.part, f"tp{copy.tp}of{degree}"))))
+        return place.unplaced(copy.tp, degree)
 
     def _pieces_of(self, copy: _Copy) -> Iterator[tuple[Piece, Array]]:
         slots = self._copies[copy]
@@ -141,7 +130,7 @@ class Placement:
             elif self._sliced and (self._layout.split_param or first.shape != local):
                 yield from self._slices(place, slot, arrays)
             elif len(arrays) > 1 and not self._sliced:
-                raise self._not_covered(f"both {first.file} and {arrays[1].file} hold {copy.name}/{slot}")
+                raise _not_covered(self._folder, f"both {first.file} and {arrays[1].file} hold {copy.name}/{slot}")
             elif first.shape == local:
                 yield place.piece("optimizer", first.dtype, slot), first
             else:
@@ -152,11 +141,29 @@ class Placement:
         size, total, start = prod(_local_shape(place)), sum(array.size for array in arrays), 0
         is_flat = all(len(array.shape) == 1 for array in arrays)
         if not (is_flat and 0 <= total - size < _MOST_PADDING * self._layout.sharding):
-            raise self._not_covered(f"the slices of {place.name}/{slot} do not add up to its {size} elements")
+            raise _not_covered(self._folder, f"the slices of {place.name}/{slot} do not add up to its {size} elements")
         for array in arrays:
             if (stop := min(start + array.size, size)) > start:
                 yield place.piece("optimizer", array.dtype, slot, (start, stop)), array
             start = stop
+
+
+def complete(folder: Path, found: dict[Piece, Array]) -> dict[Piece, Array]:
+    """Add the weights that a format leaves out in favour of master weights, and raise unless all is covered once."""
+    weights = {(piece.name, piece.expert, piece.part) for piece in found if piece.section == "model"}
+    masters = (
+        piece for piece in found if piece.slot == MASTER and (piece.name, piece.expert, piece.part) not in weights
+    )
+    found = found | {structs.replace(piece, section="model", slot=""): found[piece] for piece in masters}
+    if fault := first_coverage_fault(piece for piece in found if piece.section == "model"):
+        raise DamagedCheckpointError(f"In {folder}, {fault}.")
+    if fault := first_coverage_fault(piece for piece in found if piece.section != "model"):
+        raise _not_covered(folder, fault)
+    return found
+
+
+def _not_covered(folder: Path, reason: str) -> NotCoveredError:
+    return NotCoveredError(*cannot_resume(folder, reason).args)
 
 
 def _local_shape(place: Place) -> Shape:

@@ -1,4 +1,4 @@
-"""This module works out whose each array in PaddleNLP's tensor files is: which weight's, and which slot of its state.
+"""This module works out whose each array in a stock tensor file is: which weight's, and which slot of its state.
 
 A weight has a structural name, its key in the model's `state_dict`, and a name that Paddle generated from a counter.
 
@@ -6,11 +6,12 @@ A weight has a structural name, its key in the model's `state_dict`, and a name 
 - The sharding_io format (--save_sharded_model) is the default one, with the weights dealt out over the sharding ranks.
   Under bfloat16 it leaves the weights out in favour of their master weights, and only model_meta.json names them.
 - The unified format is safetensors files with structural names. Tensors are whole unless a file's name has a rank.
+- The flex format says itself where each array belongs, and goes through `flex` after its files are parsed.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,8 @@ from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointE
 from paddle_resume.formats.stock import pickles
 from paddle_resume.formats.stock.arrays import Array, parsing, read_safetensors_header
 from paddle_resume.formats.stock.description import NeededFiles
-from paddle_resume.formats.stock.files import Coordinates, FileGroup, PartMeta, read_model_meta
+from paddle_resume.formats.stock.files import Coordinates, FileGroup, PartMeta, name_in_checkpoint, read_model_meta
+from paddle_resume.formats.stock.flex_metadata import Shard, read_shards
 
 NameTable = dict[str, str]  # from structural names to generated ones
 
@@ -59,6 +61,10 @@ class Model:
     experts: set[str] = field(default_factory=set)
     generated: NameTable = field(default_factory=dict)
     buffers: dict[tuple[int, int, int], list[Buffer]] = field(default_factory=dict)  # by tp, pp and sharding rank
+    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the blocks of the last axis, where known
+    reshaped: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)  # the shape in the flex format, and its own
+    transposed: set[str] = field(default_factory=set)  # in the files of a run with --save_to_hf
+    base: set[str] = field(default_factory=set)  # of an adapter
 
     def add(self, other: "Model") -> None:
         """Merge in what another rank knows."""
@@ -74,6 +80,7 @@ class FileContents:
     masters: dict[str, Array] = field(default_factory=dict)  # by the generated name of the weight
     generated: NameTable = field(default_factory=dict)
     others: list[str] = field(default_factory=list)  # the entries that are no arrays
+    shards: list[Shard] = field(default_factory=list)  # all that a metadata file of the flex format has
 
 
 class RankArray(NamedTuple):
@@ -98,19 +105,25 @@ def parse_file(path: Path) -> FileContents:
     """List the arrays of a tensor file. Only its header, or a pickle's instructions, are read."""
     if path.suffix == ".safetensors":
         return FileContents(read_safetensors_header(path))
+    if path.suffix == ".metadata":
+        return FileContents(shards=read_shards(path))
     with parsing(path):
         state, found = pickles.load(path), FileContents()
         table, masters = state.pop(pickles.NAME_TABLE, {}), state.pop("master_weights", {})
         found.generated = {str(name): generated for name, generated in table.items() if isinstance(generated, str)}
         for entries, arrays in ((state, found.arrays), (masters, found.masters)):
             for name, value in entries.items():
-                if (array := pickles.as_array(value, path.name)) is not None:
+                if (array := pickles.as_array(value, name_in_checkpoint(path))) is not None:
                     arrays[str(name)] = array
                 elif name != "LR_Scheduler":  # scheduler.pdparams has it too
                     found.others.append(str(name))
                 if array is not None and entries is state and isinstance(value, tuple):
                     found.generated[str(name)] = value[0]
         return found
+
+
+def parse_files(paths: Iterable[Path]) -> dict[str, FileContents]:
+    return {name_in_checkpoint(path): parse_file(path) for path in paths}
 
 
 def list_arrays(path: Path, group: FileGroup) -> dict[str, Array]:
@@ -126,14 +139,29 @@ def take_inventory(needed: NeededFiles, parsed: Mapping[str, FileContents], mode
     """Find the owner of every array. `parsed` has the contents of each needed file, by its name."""
     folder = needed.description.path
     weights = list(_list_group(folder, needed.weights, parsed))
+    if needed.description.has_transposed_weights:
+        weights = [_transpose(each) if each.name in model.transposed else each for each in weights]
     found = Inventory(weights, {(each.name, each.coords.tp): each.array.shape for each in weights})
-    if needed.masters:
-        found.arrays += _list_group(folder, needed.masters, parsed, MASTER)
-    if needed.optimizer and needed.optimizer.is_pickled:
-        _add_pickled_state(found, needed, needed.optimizer, parsed, model)
-    elif needed.optimizer:
-        found.arrays += _name_unified_state(folder, needed.optimizer, parsed)
+    masters, optimizer = needed.masters, needed.optimizer
+    if optimizer and not optimizer.is_pickled and needed.description.has_unjoined_slices:
+        found.sliced, masters, optimizer = True, masters and _as_slices(masters), _as_slices(optimizer)
+    if masters:
+        found.arrays += _list_group(folder, masters, parsed, MASTER)
+    if optimizer and optimizer.is_pickled:
+        _add_pickled_state(found, needed, optimizer, parsed, model)
+    elif optimizer:
+        found.arrays += _name_unified_state(folder, optimizer, parsed)
     return found
+
+
+def _transpose(held: RankArray) -> RankArray:
+    array = held.array
+    return held._replace(array=array._replace(shape=array.shape[::-1], transposed=not array.transposed))
+
+
+def _as_slices(group: FileGroup) -> FileGroup:
+    """Take each file for a sharding rank's. The index names only one of the files that have a slice of a tensor."""
+    return FileGroup(group.stem, {name: Coordinates(shard=rank) for rank, name in enumerate(sorted(group.files))})
 
 
 def cannot_resume(path: Path, reason: str, advice: str = "") -> IncompatibleCheckpointError:
@@ -194,7 +222,7 @@ def _add_pickled_state(
         # model_meta.json adds the weights that were left out. The table wins, as other expert ranks hold other layers.
         meta, taken = metas.get(str(Coordinates(tp, pp)), PartMeta()), set(table.values())
         table = {name: each for name, each in meta.structure_name_mapping.items() if each not in taken} | table
-        found.shapes = {(name, coords.tp): shape for name, (shape, _, _) in meta.param_meta.items()} | found.shapes
+        found.shapes = {(name, coords.tp): each.shape for name, each in meta.param_meta.items()} | found.shapes
         state = FileContents(masters=parsed[file].masters) if needed.weights_only else parsed[file]
         if fused := _find_fused_buffers(state, table):
             buffers = model.buffers.get((tp, pp, shard), [])

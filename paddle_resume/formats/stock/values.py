@@ -1,5 +1,6 @@
-"""This module reads the small pickles of a stock checkpoint: its flags, scheduler, loss scaler and generators."""
+"""This module reads the small files of a stock checkpoint: its flags, state, scheduler, scaler and generators."""
 
+import json
 import math
 import os
 import random
@@ -16,6 +17,14 @@ from paddle_resume.formats.stock.arrays import Array, parsing, read_array
 from paddle_resume.formats.stock.pickles import Placeholder
 
 TRACKER = "hybrid_parallel_rng_state_tracker"
+# PaddleFormers' names for the degrees, by PaddleNLP's. Its context parallel lies within sharding, so it is left out.
+RENAMED = {
+    "tensor_parallel_degree": "tensor_model_parallel_size",
+    "pipeline_parallel_degree": "pipeline_model_parallel_size",
+    "sharding_parallel_degree": "sharding_parallel_size",
+    "data_parallel_degree": "data_parallel_size",
+    "sep_parallel_degree": "sep_parallel_size",
+}
 
 _NUMBERS = {"BOOL": "?", "I32": "i4", "I64": "i8", "F32": "f4", "F64": "f8"}
 _STAGES = {"SHARD_OP": "stage1", "SHARD_GRAD_OP": "stage2", "FULL_SHARD": "stage3"}
@@ -32,6 +41,8 @@ class _NumericFlags(msgspec.Struct):
     data_parallel_degree: _Degree = 1
     sep_parallel_degree: _Degree = 1
     context_parallel_degree: _Degree = 1
+    context_parallel_size: _Degree = 1
+    expert_model_parallel_size: _Degree = 1
     dataloader_num_workers: _Degree = 0
     per_device_train_batch_size: _Size = 1
     gradient_accumulation_steps: _Size = 1
@@ -50,8 +61,28 @@ def read_flags(folder: Path) -> dict[str, Any]:
         values = saved.state if isinstance(saved, Placeholder) else saved
         values = values[0] if isinstance(values, tuple) else values
         flags = {name: _convert_flag(value, path) for name, value in values.items() if isinstance(name, str)}
+        if is_paddleformers(flags):
+            flags |= {name: flags[own] for name, own in RENAMED.items() if own in flags}
         msgspec.convert(flags, _NumericFlags)
         return flags
+
+
+def is_paddleformers(flags: Mapping[str, Any]) -> bool:
+    return "save_checkpoint_format" in flags
+
+
+def read_trainer_state(folder: Path) -> Any:
+    """Return the Trainer's state as plain values, from whichever file the host keeps it in."""
+    path = files.trainer_state_in(folder)
+    with parsing(path):
+        if path.suffix == ".json":
+            return json.loads(path.read_bytes())  # it may hold NaN, which msgspec does not parse
+
+        def plain(value: object) -> object:
+            is_number = isinstance(value, Array) and value.size == 1 and value.dtype in _NUMBERS
+            return _read_numbers(value, path).item() if is_number else _name_object(value)
+
+        return pickles.copy_value(pickles.load(path, any_class=True).state, path, plain, most=path.stat().st_size)
 
 
 def _convert_flag(value: object, path: Path) -> Any:
@@ -80,15 +111,15 @@ def split_flag(flags: Mapping[str, Any], name: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
+def _read_numbers(array: object, path: Path) -> Any:
+    if not isinstance(array, Array):
+        raise ValueError(f"it holds {array!r} in the place of a number")
+    return read_array(path.parent, array).view(_NUMBERS[array.dtype]).reshape(array.shape)[()]
+
+
 def _with_arrays(value: object, path: Path) -> Any:
     """Copy a value of the pickle `path`, with its arrays read."""
-
-    def numbers(array: object) -> Any:
-        if not isinstance(array, Array):
-            raise ValueError(f"it holds {array!r} in the place of a number")
-        return read_array(path.parent, array).view(_NUMBERS[array.dtype]).reshape(array.shape)[()]
-
-    return pickles.copy_value(value, path, numbers)
+    return pickles.copy_value(value, path, lambda array: _read_numbers(array, path))
 
 
 def read_state_dict(path: Path) -> dict[str, Any]:
@@ -111,6 +142,8 @@ def read_generators(
 
     `is_unused` tells whether a device's generator is still as its seed left it.
     """
+    if os.path.lexists(folder / files.own_generators_name(0)):
+        return [_read_own_generators(folder, rank, device, is_unused) for rank in range(world_size)]
     path = folder / files.generators_name(world_size)
     if not os.path.lexists(path):
         return []
@@ -120,6 +153,11 @@ def read_generators(
         if len(everyone) != world_size:
             raise ValueError(f"it holds the states of {len(everyone)} ranks")
         return [_convert_generators(states, path, device, is_unused) for states in everyone]
+
+
+def _read_own_generators(folder: Path, rank: int, device: str, is_unused: Callable[[Any], bool]) -> dict[str, Any]:
+    with parsing(path := folder / files.own_generators_name(rank)):
+        return _convert_generators(pickles.load(path), path, device, is_unused)
 
 
 def _convert_generators(

@@ -127,13 +127,10 @@ class PaddleFormers(Adapter):
     def refused(self, trainer: Trainer) -> dict[str, object]:
         args = trainer.args
         return {f"--{name}": getattr(args, name, None) for name in _REFUSED} | {
-            # Each of these spreads or keeps state in a way that no listing of pieces describes.
+            # It spreads its state in a way that no listing of pieces describes.
             "--optim muon": args.optim.value == "muon",
-            "--context_parallel_size": getattr(args, "context_parallel_size", 1) > 1,
-            "--expert_model_parallel_size": getattr(args, "expert_model_parallel_size", 1) > 1,
             # The host calls it after our restore.
             "resume_from_custom_func": getattr(trainer, "resume_from_custom_func", None),
-            "a PaddleFleet model": getattr(trainer, "using_fleet_model", False),
         }
 
     def save_preprocessors(self, trainer: Any, folder: Path) -> None:
