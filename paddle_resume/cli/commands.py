@@ -137,10 +137,11 @@ def latest(run: "Source", quick: bool) -> Report:
 @click.option(
     "--format",
     "form",
-    type=inputs.Word("weights", "unified"),
+    type=inputs.Word("weights", "hf", "unified", short={"huggingface": "hf"}),
     default="weights",
-    help="weights (the default) is for from_pretrained. unified is a checkpoint, with the optimizer, that the stock "
-    "Trainer resumes with --unified_checkpoint true.",
+    help="weights (the default) is for PaddleNLP's from_pretrained. hf is a PaddleFormers model in Hugging Face's "
+    "layout, for a model_name_or_path. unified is a checkpoint, with the optimizer, that the stock Trainer resumes "
+    "with --unified_checkpoint true.",
 )
 @click.option("--dtype", type=_DTYPES, help="Convert the weights, from master weights where there are any.")
 @click.option(
@@ -174,10 +175,10 @@ def export(
     """
     if form == "unified" and (dtype or shard_size):
         raise click.UsageError(
-            "--dtype and --shard-size are for --format weights. To resume, the stock Trainer needs the saved types, "
-            "and in one process it reads only one file of each kind."
+            "--dtype and --shard-size are for --format weights and hf. To resume, the stock Trainer needs the saved "
+            "types, and in one process it reads only one file of each kind."
         )
-    if form == "weights" and visible_devices:
+    if form != "unified" and visible_devices:
         raise click.UsageError("--visible-cards is for --format unified.")
     from paddle_resume.cli import exporting
 

@@ -1,4 +1,4 @@
-"""This module is `paddle-resume export`, which writes a checkpoint out in one of PaddleNLP's formats."""
+"""This module is `paddle-resume export`, which writes a checkpoint out in a format that other programs read."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
 from paddle_resume.cli.sources import Source
 from paddle_resume.errors import UnsupportedError
-from paddle_resume.formats.export import unified, weights
+from paddle_resume.formats.export import hugging_face, unified, weights
 from paddle_resume.storage.destination import building, refuse_unsafe
 
 
@@ -31,7 +31,8 @@ def export(source: Source, target: Path, options: Options) -> Report:
         if options.format == "unified":
             notes = unified.write(checkpoint, folder, output.meter, devices=options.visible_devices)
         else:
-            notes = weights.write(checkpoint, folder, output.meter, dtype=options.dtype, shard_size=options.shard_size)
+            write = hugging_face.write if options.format == "hf" else weights.write
+            notes = write(checkpoint, folder, output.meter, dtype=options.dtype, shard_size=options.shard_size)
         sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     total = sum(sizes.values())
     lines = [f"Exported {checkpoint.path} to {target}: {output.counted(len(sizes), 'file')}, {output.size(total)}."]

@@ -76,11 +76,11 @@ class _BlockWriter:
         return File(self._size, (*self._sums, *last))
 
 
-def write_tensors(path: Path, payloads: Sequence[Payload]) -> Written:
-    """Write and fsync one new file, and look for NaN on the way."""
+def write_tensors(path: Path, payloads: Sequence[Payload], framework: str = "np") -> Written:
+    """Write and fsync one new file, and look for NaN on the way. The header names `framework` as its format."""
     # Wide types first keep every tensor aligned for readers that map the file.
     payloads = sorted(payloads, key=lambda payload: -ITEM_SIZES[payload.piece.dtype])
-    entries: dict[str, object] = {"__metadata__": {"format": "np"}}
+    entries: dict[str, object] = {"__metadata__": {"format": framework}}
     seen = Counter(list(entries))
     starts, end = [], 0
     for piece, *_ in payloads:

@@ -1,12 +1,13 @@
 """This module presents all that a rank trains with as pieces and named values, for a save or a load."""
 
 from collections.abc import Collection, Container, Mapping
+from functools import cached_property
 from typing import Any
 
 from paddle_resume.core.layout import Layout
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger, warn_inexact
-from paddle_resume.state import devices, optimizer_extras, rng, sharding, topology
+from paddle_resume.state import conversion, devices, optimizer_extras, rng, sharding, topology
 from paddle_resume.state.model import ModelState, is_expert
 from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.optimizer_extras import AddedParameters
@@ -96,7 +97,13 @@ class TrainingState:
             "summation_order": self.sharding.summation_order(),
             "base_model": self.base.describe(),
             "aliases": self.model.aliases(),
+            **self._conversion,
         }
+
+    @cached_property
+    def _conversion(self) -> dict[str, Any]:
+        # The rules are for the whole model, and would not find its weights in an adapter's checkpoint.
+        return {} if self.model.adapter_only else conversion.record(self.model.layer)
 
     def add_parameters(self, saved: Mapping[str, Any]) -> None:
         """Give the optimizer the parameters that the saved run had added to it. Call it before loading their state."""

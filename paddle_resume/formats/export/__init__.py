@@ -1,1 +1,1 @@
-"""This package writes a checkpoint of ours out in PaddleNLP's formats: as `weights`, or as a `unified` checkpoint."""
+"""This package writes a checkpoint of ours out: as `weights`, in the `hugging_face` layout, or as a `unified` one."""

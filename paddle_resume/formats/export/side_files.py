@@ -85,7 +85,9 @@ class SideFiles:
                 continue
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             if name in (CONFIG, LORA_CONFIG):
-                config = _drop_layout(self.read_json(name)) | ({"dtype": dtype} if dtype else {})
+                config = _drop_layout(self.read_json(name))
+                if dtype:
+                    config |= dict.fromkeys(["dtype", *config.keys() & {"torch_dtype"}], dtype)
                 (target / name).write_text(json.dumps(config, indent=2) + "\n")
             else:
                 shutil.copyfile(self._folder / name, target / name)

@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_resume.core.pieces import Bytes, Key, Piece
+from paddle_resume.core.pieces import FLOATS, Box, Bytes, Key, Piece, Shape
 from paddle_resume.errors import UnsupportedError, listed
 from paddle_resume.formats.base import Advance
-from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, split_into_chunks
+from paddle_resume.formats.checkpoint import CHUNK, DTYPES, Checkpoint, split_into_chunks
+from paddle_resume.formats.export.recipes import Recipe
 from paddle_resume.formats.tensor_file import Payload, write_tensors
+
+FLOAT_CODES = {DTYPES[code].name: code for code in FLOATS}
 
 
 class Tensor(NamedTuple):
-    """A tensor to write, and the saved one that it comes from."""
+    """A tensor to write, and the saved one that it comes from, or a recipe to make it from several."""
 
     name: str
     dtype: str
-    source: Piece
+    source: Piece | Recipe
 
     @property
     def piece(self) -> Piece:
@@ -66,15 +69,24 @@ def split_into_files(tensors: Sequence[Tensor], most: int) -> list[list[Tensor]]
 class TensorWriter:
     """Copies tensors from a checkpoint to the files of an export, and converts their types on the way."""
 
-    def __init__(self, checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
-        self._checkpoint, self._folder, self._advance = checkpoint, folder, advance
+    def __init__(self, checkpoint: Checkpoint, folder: Path, advance: Advance, framework: str = "np") -> None:
+        self._checkpoint, self._folder, self._advance, self._framework = checkpoint, folder, advance, framework
         self._buffer: Bytes = np.empty(0, np.uint8)
 
     def write(self, name: str, tensors: Sequence[Tensor]) -> None:
         if (largest := max((tensor.piece.nbytes for tensor in tensors), default=0)) > self._buffer.size:
             self._buffer = np.empty(largest, np.uint8)
-        ordered = sorted(tensors, key=lambda tensor: self._checkpoint.position(tensor.source))
-        write_tensors(self._folder / name, [Payload(each.piece, partial(self._fetch, each)) for each in ordered])
+        payloads = [Payload(each.piece, partial(self._fetch, each)) for each in sorted(tensors, key=self._position)]
+        write_tensors(self._folder / name, payloads, self._framework)
+
+    def write_weights(self, stem: str, tensors: Sequence[Tensor], shard_size: int) -> None:
+        """Write the files in which from_pretrained looks for a model or an adapter."""
+        shards = split_into_files(tensors, shard_size)
+        # An adapter is found only through its index.
+        if len(shards) == 1 and stem == "model":
+            self.write("model.safetensors", tensors)
+        else:
+            self.write_indexed(stem, shards)
 
     def write_indexed(self, stem: str, shards: Sequence[Sequence[Tensor]], **more: object) -> None:
         """Write numbered files and their index. `more` are further entries of the index."""
@@ -86,25 +98,55 @@ class TensorWriter:
         index = {"metadata": {"total_size": sum(map(size_of, shards))}, "weight_map": places, **more}
         (self._folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
+    def _position(self, tensor: Tensor) -> tuple[str, int]:
+        source = tensor.source
+        pieces = [source] if isinstance(source, Piece) else [part.source for part in source.parts[:1]]
+        return min(map(self._checkpoint.position, pieces), default=("", 0))
+
     def _fetch(self, tensor: Tensor) -> Bytes:
         """Read one tensor into the buffer that all share, so that memory stays at the size of the largest."""
         data = self._buffer[: tensor.piece.nbytes]
-        rest = data.view(DTYPES[tensor.dtype])
-        for chunk in split_into_chunks(tensor.source):
-            count = chunk.nbytes // DTYPES[chunk.dtype].itemsize
-            part, rest = rest[:count], rest[count:]
-            if chunk.dtype == tensor.dtype:
-                self._checkpoint.read(chunk, part.view(np.uint8))
-            else:
-                self._convert(chunk, part, tensor.name)
-            self._advance(part.nbytes)
+        if isinstance(tensor.source, Recipe):
+            self._assemble(tensor.source, data.view(DTYPES[tensor.dtype]).reshape(tensor.source.shape), tensor.name)
+        else:
+            self._copy(tensor.source, data.view(DTYPES[tensor.dtype]), tensor.name)
         return data
 
-    def _convert(self, chunk: Piece, into: NDArray[Any], name: str) -> None:
-        saved = self._checkpoint.read_array(chunk)
-        with np.errstate(all="ignore"):
-            # There is no direct cast between the two half-precision types.
-            into[...] = saved.astype(np.float32) if saved.itemsize == 2 else saved
-            overflows = np.isinf(into)
-            if overflows.any() and np.isfinite(saved[overflows]).any():
-                raise UnsupportedError(f"{name} has values too large for {into.dtype.name}. Pass a wider --dtype.")
+    def _copy(self, source: Piece, rest: NDArray[Any], name: str) -> None:
+        for chunk in split_into_chunks(source):
+            count = chunk.nbytes // DTYPES[chunk.dtype].itemsize
+            part, rest = rest[:count], rest[count:]
+            if DTYPES[chunk.dtype] == part.dtype:
+                self._checkpoint.read(chunk, part.view(np.uint8))
+            else:
+                part[...] = _convert(self._checkpoint.read_array(chunk), part.dtype, name)
+            self._advance(part.nbytes)
+
+    def _assemble(self, recipe: Recipe, into: NDArray[Any], name: str) -> None:
+        for piece, band, parts in recipe.bands(CHUNK):
+            rows = self._checkpoint.read_array(piece).reshape(band.shape)
+            for part in parts:
+                values = _cut(rows, part.box, band.offset)
+                for dtype in part.casts:
+                    values = _convert(values, DTYPES[dtype], name)
+                _cut(into, part.target, (0,) * into.ndim)[...] = values.transpose(part.axes)
+                self._advance(values.nbytes)
+
+
+def _cut(array: NDArray[Any], box: Box, origin: Shape) -> NDArray[Any]:
+    """Return a view of a box of some tensor, given the part of that tensor that starts at `origin`."""
+    ranges = zip(box.offset, box.shape, origin, strict=True)
+    # The ellipsis keeps a scalar a view.
+    return array[(*(slice(start - skip, start - skip + size) for start, size, skip in ranges), ...)]
+
+
+def _convert(saved: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    if saved.dtype == dtype:
+        return saved
+    with np.errstate(all="ignore"):
+        # There is no direct cast between the two half-precision types.
+        converted = (saved.astype(np.float32) if saved.itemsize == 2 else saved).astype(dtype, copy=False)
+        overflows = np.isinf(converted)
+        if overflows.any() and np.isfinite(saved[overflows]).any():
+            raise UnsupportedError(f"{name} has values too large for {dtype.name}. Pass a wider --dtype.")
+    return converted

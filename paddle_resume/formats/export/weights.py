@@ -10,11 +10,11 @@ from paddle_resume.core.pieces import FLOATS, Piece
 from paddle_resume.core.reads import SavedTensors, are_far_apart
 from paddle_resume.errors import listed
 from paddle_resume.formats.base import Meter
-from paddle_resume.formats.checkpoint import CONFIG, DTYPES, Checkpoint, split_into_chunks
+from paddle_resume.formats.checkpoint import CONFIG, Checkpoint, split_into_chunks
 from paddle_resume.formats.export import tensors
 from paddle_resume.formats.export.side_files import SideFiles
-from paddle_resume.formats.export.tensors import Tensor, TensorWriter
-from paddle_resume.formats.stock.files import TRAINER_STATE, TRAINING_ARGS
+from paddle_resume.formats.export.tensors import FLOAT_CODES, Tensor, TensorWriter
+from paddle_resume.formats.stock.files import LORA_CONFIG, TRAINER_STATE, TRAINING_ARGS
 
 
 def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | None, shard_size: int) -> list[str]:
@@ -24,19 +24,12 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | No
     wholes = checkpoint.whole_tensors()
     weights = [piece for piece in wholes.values() if piece.section == "model"]
     tensors.refuse_parts((piece.key for piece in weights), checkpoint.path)
-    code = next((code for code in FLOATS if DTYPES[code].name == dtype), None)
-    saved = SavedTensors(wholes.values())
+    code, saved = FLOAT_CODES.get(dtype or ""), SavedTensors(wholes.values())
     chosen = [_choose_source(piece, code, saved) for piece in weights]
 
     notes = sides.copy(folder, dtype=dtype, without=(TRAINER_STATE, TRAINING_ARGS))
-    shards = tensors.split_into_files(chosen, shard_size)
     with meter("Exporting", tensors.size_of(chosen)) as advance:
-        writer = TensorWriter(checkpoint, folder, advance)
-        # An adapter is found only through its index.
-        if len(shards) == 1 and stem == "model":
-            writer.write("model.safetensors", chosen)
-        else:
-            writer.write_indexed(stem, shards)
+        TensorWriter(checkpoint, folder, advance).write_weights(stem, chosen, shard_size)
     if not sides.has(CONFIG):
         notes.append("The model has no config.json, so from_pretrained cannot build it. Use set_state_dict.")
     return notes + find_caveats(checkpoint, folder)
@@ -50,7 +43,12 @@ def _choose_source(weight: Piece, dtype: str | None, saved: SavedTensors) -> Ten
 
 
 def find_caveats(checkpoint: Checkpoint, folder: Path) -> list[str]:
-    """Return notes on what the weights in `folder` lack of the checkpoint's, and on traps in loading them."""
+    """Return notes on the weights in `folder`, which are in Paddle's layout, and on traps in loading them."""
+    return find_shortfalls(checkpoint, folder) + _find_traps(checkpoint)
+
+
+def find_shortfalls(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Return notes on what the weights in `folder` lack of the checkpoint's, and on files that cannot be opened."""
     notes = []
     # from_pretrained needs the safetensors library, which limits a header's size and may not know every type.
     for path in sorted(folder.glob("*.safetensors")):
@@ -67,12 +65,19 @@ def find_caveats(checkpoint: Checkpoint, folder: Path) -> list[str]:
         notes.append(
             f"The pipeline's stages held different values of the tied {listed(apart)}. The export has the first's."
         )
-    if isinstance(checkpoint.arguments.get("convert_from_hf"), bool):
+    return notes
+
+
+def _find_traps(checkpoint: Checkpoint) -> list[str]:
+    notes = []
+    is_adapter = LORA_CONFIG in checkpoint.manifest.side_files  # which PaddleFormers keeps in Paddle's layout
+    if isinstance(checkpoint.arguments.get("convert_from_hf"), bool) and not is_adapter:
         notes.append(
             "Open this with convert_from_hf=False and load_checkpoint_format=None. By default, PaddleFormers takes "
-            "the weights for Hugging Face's, and loads wrong values with no error."
+            "the weights for Hugging Face's, and loads wrong values with no error. For a model_name_or_path, export "
+            "with --format hf."
         )
-    if any(piece.name.endswith("gate_up_fused_proj.lora_B") for piece in pieces):
+    if any(piece.name.endswith("gate_up_fused_proj.lora_B") for piece in checkpoint.pieces("model")):
         notes.append(
             "Load this adapter without tensor parallel. With it, PaddleNLP cuts gate_up_fused_proj.lora_B evenly, "
             "and not as it cuts the fused weight, which silently gives another model."
