@@ -15,7 +15,7 @@ from tests.kit.forks import on_ranks
 if not hosted.IS_FORMERS:
     pytest.skip("PaddleFormers alone has such models", allow_module_level=True)
 
-SHARDED = {"sharding": "stage1", "split_param": True, "stage1_reduce_avg": False, "gradient_accumulation_steps": 1}
+SHARDED = {"sharding": "stage1", "split_param": True, "stage1_reduce_avg": False, "per_device_train_batch_size": 2}
 LAYOUTS = {
     "one": (1, {}),
     "tensor": (2, {"tensor_model_parallel_size": 2}),
@@ -37,14 +37,13 @@ def _be_rank(out, flags, resume, is_stock, dropout):
     from tests.kit import fleet_model  # it patches the host
 
     formers.enable()
-    flags = {"gradient_accumulation_steps": 2, "sharding": "", "split_param": False} | flags
+    flags = {"per_device_train_batch_size": 4, "sharding": "", "split_param": False} | flags
     args = hosted.stock.TrainingArguments(
         str(out),
         device="cpu",
         bf16=True,
         max_steps=6,
         save_steps=3,
-        per_device_train_batch_size=2,
         learning_rate=1e-2,
         max_grad_norm=0,
         dataloader_shuffle=False,
