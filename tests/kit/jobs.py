@@ -21,9 +21,18 @@ STAGES = {
     "pretraining": ["stage=PT", "train_dataset_path=./pt.jsonl"],
     "DPO": ["stage=DPO", "train_dataset_path=./dpo.jsonl"],
 }
+_HALF = "gradient_accumulation_steps=1"  # keeps the global batch on two ranks that read different samples
+LAYOUTS = {
+    "one": [1],
+    "tensor": [2, "tensor_model_parallel_size=2"],
+    "pipeline": [2, "pipeline_model_parallel_size=2"],
+    "sharding": [2, _HALF],
+    "experts": [2, _HALF, "use_expert_parallel=true", "expert_model_parallel_size=2"],
+}
 # The host's own forward pass of ERNIE 4.5 MoE needs a GPU. This file has one for the CPU.
 MOE = ["model_name_or_path=./ernie4_5_moe", f"custom_register_path={Path(__file__).with_name('moe_on_cpu.py')}"]
 EXPERTS, EXPERT_INNER = 4, 16
+TIED = {"model_type": "llama", "tie_word_embeddings": True}
 
 
 def fill(folder):
@@ -53,7 +62,14 @@ def fill(folder):
         "moe_use_aux_free": True,
     }
     inputs["write_model"](folder / "ernie4_5_moe", config, shapes)
+    # A pipeline takes experts over the tensor-parallel group only with sequence parallel.
+    inputs["write_model"](folder / "ernie4_5_moe_local", config | {"moe_group": "dummy"}, shapes)
+    inputs["write_model"](folder / "tied", inputs["MODELS"]["llama"] | TIED, _without_head(inputs["shapes"]()))
     return folder
+
+
+def _without_head(shapes):
+    return {name: shape for name, shape in shapes.items() if name != "lm_head.weight"}
 
 
 def _be_rank(folder, overrides, is_stock):

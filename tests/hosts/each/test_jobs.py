@@ -1,6 +1,5 @@
 """`paddle-resume train` runs a job of PaddleFormers as the stock command does, and brings it back."""
 
-import itertools
 import os
 import shutil
 import signal
@@ -8,7 +7,6 @@ import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 
 from paddle_resume.cpu_fleet import free_port
@@ -34,28 +32,6 @@ def test_a_job_ends_as_the_stock_one_and_comes_back_past_a_damaged_checkpoint(fo
     warnings = train(folder, count, *STAGES[stage], "output_dir=again")
     assert any("DAMAGED CHECKPOINT" in warning for warning in warnings)
     runs.assert_same_tensors(final_model(folder / "again"), final_model(folder / "stock"))
-
-
-def _with_gate_before_up(weights):
-    """Mend the host's final adapter, in which it lays each rank's gate and up side by side."""
-    fused = {name: np.split(each, 4, -1) for name, each in weights.items() if name.endswith("up_gate_proj.lora_B")}
-    return weights | {name: np.concatenate(parts[::2] + parts[1::2], -1) for name, parts in fused.items()}
-
-
-@pytest.mark.parametrize(
-    "overrides",
-    [[], ["model_name_or_path=./llama"], STAGES["LoRA"]],
-    ids=["ERNIE 4.5", "Llama", "ERNIE 4.5 with LoRA"],
-)
-def test_a_job_moves_between_tensor_parallel_and_one_rank(folder, overrides):
-    layouts = {"split": (2, "tensor_model_parallel_size=2"), "whole": (1,)}
-    for saved_on, moved_to in itertools.permutations(layouts):
-        train(folder, *layouts[saved_on], *overrides, f"output_dir={saved_on}")
-        source = f"resume_from_checkpoint={saved_on}/checkpoint-4"
-        train(folder, *layouts[moved_to], *overrides, "output_dir=moved", source)
-        finals = {moved_to: final_model(folder / "moved"), saved_on: final_model(folder / saved_on)}
-        runs.assert_close_tensors(_with_gate_before_up(finals["split"]), finals["whole"])
-        shutil.rmtree(folder / "moved")
 
 
 def test_a_file_as_people_save_it_may_hold_our_flags_and_a_file_of_the_users_own(folder):

@@ -6,7 +6,7 @@ from functools import partial
 import paddle
 import pytest
 
-from paddle_resume import IncompatibleCheckpointError, ResumeMixin, ShardingIO, get_last_checkpoint
+from paddle_resume import ResumeMixin, ShardingIO, get_last_checkpoint
 from paddle_resume.storage import FolderStore
 from tests.kit import command, data, hosted, models, preempting, schedulers, streams
 from tests.kit.hosted import stock
@@ -14,7 +14,6 @@ from tests.kit.runs import (
     assert_exact,
     assert_exact_from_every_checkpoint,
     assert_same_tensors,
-    checkpoints,
     names_in,
     run,
     run_stock,
@@ -137,7 +136,6 @@ def test_from_pretrained_gives_the_right_weights_or_an_error(tmp_path):
     assert paddle.load(str(tmp_path / "checkpoint-4/training_args.bin")).max_steps == 4
 
 
-@pytest.mark.skipif(hosted.IS_FORMERS, reason="its checkpoints are refused")
 def test_a_stock_checkpoint_resumes(tmp_path):
     options = {"model": models.Smooth, "sampler": "paddle", "save_steps": 4}
     unbroken = run_stock(tmp_path / "stock", **options)
@@ -145,19 +143,6 @@ def test_a_stock_checkpoint_resumes(tmp_path):
     assert resumed.batches == unbroken.batches[8:]
     assert_same_tensors(resumed.weights, unbroken.weights)
     assert_same_tensors(resumed.moments, unbroken.moments)
-
-
-@only_formers
-@pytest.mark.parametrize("form", ["flex_checkpoint", "unified_checkpoint"])
-def test_a_stock_checkpoint_is_refused_and_never_passed_over(tmp_path, form):
-    options = LLAMA | {"model": models.llama, "max_steps": 2}
-    run_stock(tmp_path, save_checkpoint_format=form, **options)
-    (saved,) = checkpoints(tmp_path)
-    files = names_in(saved)
-    for asked in ("auto", True, tmp_path, saved):
-        with pytest.raises(IncompatibleCheckpointError, match="checkpoint-2 was saved by PaddleFormers' own Trainer"):
-            run(tmp_path, asked, **options)
-    assert names_in(saved) == files
 
 
 def test_a_buffer_that_views_part_of_another_tensor_is_loaded_into_just_that_part(tmp_path):
