@@ -70,13 +70,17 @@ def _find_obstacle(model: Any, rules: list[str]) -> str | None:
 
 def _find_folded(model: Any) -> Iterator[str]:
     """Yield the short names of the stacks of experts that their layers present to the rules as matrices."""
-    for path, layer in model.named_sublayers():
+    # Paddle's own walk over the layers is several times slower, which shows with thousands of experts.
+    for key, layer in model._sub_layers.items():
+        if layer is None:
+            continue
+        yield from _find_folded(layer)
         stacks = {name: each for name, each in layer._parameters.items() if each is not None and each.ndim > 2}
         for name, shard in (layer.sharded_state_dict() if stacks else {}).items():
             if name in stacks and len(shard.local_shape) != stacks[name].ndim:
                 if tuple(shard.local_shape[1:]) != (stacks[name].shape[-1],):
-                    raise ValueError(f"{path}.{name} is reshaped to {list(shard.local_shape)}")
-                yield short_name(f"{path}.{name}")
+                    raise ValueError(f"{key}.{name} is reshaped to {list(shard.local_shape)}")
+                yield f"{key}.{name}"
 
 
 def find_blocks(rules: Iterable[str]) -> dict[str, Blocks]:
