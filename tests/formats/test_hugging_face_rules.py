@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from safetensors import deserialize, safe_open
 
+from paddle_resume.core import values
+from paddle_resume.core.pieces import Piece
 from paddle_resume.formats.export import rule_record, tensors
 from tests.kit import command
 
@@ -156,6 +158,13 @@ def test_rules_that_do_not_fit_are_refused_with_the_cause(tmp_path, rules, cause
 def test_a_malformed_record_is_refused(tmp_path, record):
     command.save(tmp_path / "run", 1, {"a.b": MATRIX}, state={"conversion_rules": record})
     assert "The conversion rules in" in refusal(tmp_path)
+
+
+def test_rules_that_differed_between_ranks_are_refused(tmp_path):
+    other = np.frombuffer(values.encode(rule_record.pack(["a.b^T -> c.d"], ())["conversion_rules"], "rules"), np.uint8)
+    own_copy = Piece("state", "conversion_rules", "U8", other.shape, rank=1)
+    save(tmp_path, {"a.b": MATRIX}, ["a.b -> c.d"], more=[(own_copy, other)])
+    assert "they differed between the ranks" in refusal(tmp_path)
 
 
 def test_a_checkpoint_without_rules_is_refused_with_a_way_out(tmp_path):
