@@ -92,9 +92,9 @@ def configure(model, **changes):
         (2, PIPELINE, {}),
         (2, [LLAMA, *TENSOR], TIED),
         (2, [LLAMA, *PIPELINE], TIED),
-        (1, jobs.MOE, {}),
+        (2, [*jobs.MOE, *TENSOR], {}),
     ],
-    ids=["sharding", "tensor", "pipeline", "tied Llama, tensor", "tied Llama, pipeline", "experts"],
+    ids=["sharding", "tensor", "pipeline", "tied Llama, tensor", "tied Llama, pipeline", "split experts"],
 )
 def test_a_checkpoint_gives_the_final_model_of_its_job(folder, count, overrides, changes):
     configure(folder / "llama", **changes)
