@@ -167,6 +167,9 @@ def seek(stream: Stream, position: Position, seed: int, past: Past) -> tuple[Str
     The `past` epochs are read only if the stream's state proves incomplete.
     """
     if not stream.uses_state(position):
+        if position.get("read"):
+            cause = "--data_resume is replay" if stream.mode is DataResume.REPLAY else "no state of it was saved"
+            logger.info(f"Replaying {position['read']:,} samples of the stream, since {cause}.")
         reader = StreamReader(stream, seed)
         repeats = _compare(stream, reader, position, items_only=True) > _Match.NONE
         if "first" in position and position.get("read"):

@@ -9,8 +9,10 @@ from typing import Any
 import yaml
 from paddleformers.cli.hparams import FinetuningArguments, parser
 
+from paddle_resume import lineage
 from paddle_resume.core.user_input import parse_word
 from paddle_resume.errors import CheckpointError, listed, unsupported
+from paddle_resume.formers import streams
 from paddle_resume.trainer.arguments import ResumeArguments
 from paddle_resume.trainer.mixin import ResumeMixin
 
@@ -34,6 +36,22 @@ class RestartingMixin(ResumeMixin):
         if asked is None and not self.args.overwrite_output_dir:
             asked = "auto"
         return super().train(asked, *args, **kwargs)
+
+
+class DataMixin:
+    """This mixin gives the host's loader a stream that a resume can seek in."""
+
+    train_dataset: Any
+
+    def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        make_loader, dataset = super().get_train_dataloader, self.train_dataset  # type: ignore[misc]
+        # A loader of the user's own may need more of the dataset than its samples.
+        if not lineage.is_scripts(make_loader):
+            self.train_dataset = streams.make_seekable(dataset)
+        try:
+            return make_loader(*args, **kwargs)
+        finally:
+            self.train_dataset = dataset
 
 
 def argument_classes() -> list[type]:

@@ -1,5 +1,7 @@
 """This module is one rank of a job. It puts our classes into the host's workflow, and then runs that."""
 
+import functools
+
 from paddleformers.cli.hparams import parser
 from paddleformers.cli.train import tuner
 from paddleformers.cli.train.dpo import workflow as dpo
@@ -7,7 +9,7 @@ from paddleformers.cli.train.sft import workflow as sft
 from paddleformers.utils.log import logger
 
 from paddle_resume.cpu_fleet import formers as cpu
-from paddle_resume.formers import job
+from paddle_resume.formers import job, streams
 
 
 def main() -> None:
@@ -20,7 +22,9 @@ def main() -> None:
         parser._load_custom_template(custom_file)
     parser._TRAIN_ARGS[:] = job.argument_classes()
     for workflow, name in ((sft, "SFTTrainer"), (dpo, "DPOTrainer")):
-        setattr(workflow, name, type(name, (job.RestartingMixin, getattr(workflow, name)), {}))
+        setattr(workflow, name, type(name, (job.RestartingMixin, job.DataMixin, getattr(workflow, name)), {}))
+    for workflow, name in ((sft, "create_dataset_sft"), (dpo, "create_dataset")):
+        setattr(workflow, name, functools.partial(streams.create_repeatably, getattr(workflow, name)))
     tuner.run_tuner(_adapted(settings))
 
 
