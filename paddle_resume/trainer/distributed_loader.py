@@ -1,12 +1,14 @@
 """This module makes the host's loader resumable, also with --distributed_dataloader.
 
-With that flag, one rank reads for all the tensor and pipeline ranks that work on the same samples.
+With that flag, one rank reads for all the tensor and pipeline ranks that work on the same samples. PaddleFormers
+goes further with a stream, which rank 0 reads for all.
 """
 
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from importlib import import_module
+from itertools import islice
 from typing import Any, TypeVar
 
 import paddle
@@ -30,18 +32,23 @@ _COUNTS = ("len_dataloader", "num_train_epochs", "num_update_steps_per_epoch", "
 def make_resumable(loop: Loop) -> tuple[Loop, ResumableLoader]:
     """Return `loop` with the same counts on all ranks, and a resumable loader for it. Call on all ranks."""
     loader = loop.train_dataloader
-    flags = hosts.batching(loop.args), loop.args.seed, arguments.data_resume(loop.args)
-    stock = lineage.ancestor(type(loader), "DistDataLoader")
+    batching, settings = hosts.batching(loop.args), (loop.args.seed, arguments.data_resume(loop.args))
+    stock = lineage.ancestor(type(loader), "DistDataLoader", "StreamDistDataLoader")
     if not (stock and iterates_like(loader, stock) and type(loader).__next__ is stock.__next__):
-        return loop, ResumableLoader(loader, *inspect_loader(loader, *flags))
-    broadcast = _BroadcastSource(loader, import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place)
+        return loop, ResumableLoader(loader, *inspect_loader(loader, batching, *settings))
+    scatters = stock.__name__ == "StreamDistDataLoader"
+    copy_to_place = import_module(f"{lineage.package_of(stock)}.utils.nested").nested_copy_place
+    broadcast = (_ScatterSource if scatters else _BroadcastSource)(loader, copy_to_place)
 
     def look() -> Sizes:
-        broadcast.source, sizes = inspect_loader(loader._dataloader, *flags)
+        reading = replace(batching, world_size=1, rank=0) if scatters else batching
+        broadcast.source, sizes = inspect_loader(loader._dataloader, reading, *settings)
         return sizes
 
     counts = broadcast.shared(lambda: {name: getattr(loop, name) for name in _COUNTS})
-    return replace(loop, **counts), ResumableLoader(loader, broadcast, broadcast.shared(look))
+    sizes = broadcast.shared(look)
+    sizes = replace(sizes, batching=batching) if scatters else sizes
+    return replace(loop, **counts), ResumableLoader(loader, broadcast, sizes)
 
 
 class _BroadcastSource(Source):
@@ -91,18 +98,23 @@ class _BroadcastSource(Source):
         # All ranks keep the whole cursor, so that a run without the flag can resume from each one's.
         ready: list[Any] = []
 
-        def own() -> Batches:
-            yield from self.source.batches(cursor)
-
         def read() -> Cursor | None:
             for batch, after in items:
                 ready.append(self._copy_to_place(batch, paddle.framework._current_expected_place()))
                 return after
             return None
 
-        with closing(own()) as items:
+        with closing(self._read(cursor)) as items:
             while after := self.shared(read):
-                yield self._loader._broadcast_data(ready.pop() if self._reads else None), after
+                yield self._send(ready.pop() if self._reads else None), after
+
+    def _read(self, cursor: Cursor) -> Batches:
+        """Yield what the reading rank sends. The other ranks never start this generator."""
+        yield from self.source.batches(cursor)
+
+    def _send(self, read: Any) -> Any:
+        """Return this rank's batch. The ranks that do not read pass None."""
+        return self._loader._broadcast_data(read)
 
     def check(self, cursor: Cursor) -> None:
         if self._reads:
@@ -117,3 +129,30 @@ class _BroadcastSource(Source):
     def end_epoch(self) -> None:
         if self._reads:
             self.source.end_epoch()
+
+
+class _ScatterSource(_BroadcastSource):
+    """This source replaces StreamDistDataLoader's iteration, in which rank 0 reads a batch for each group in turn."""
+
+    def __init__(self, loader: Any, copy_to_place: Callable[[Any, Any], Any]) -> None:
+        super().__init__(loader, copy_to_place)
+        self._reads = ranks.rank() == loader._stream_data_src
+
+    def _broadcast(self, value: Any) -> Any:
+        loader, box = self._loader, [value]
+        if loader._need_data and loader._stream_data_group is not None:
+            dist.broadcast_object_list(box, loader._stream_data_src, loader._stream_data_group)
+        return super()._broadcast(box[0])
+
+    def _read(self, cursor: Cursor) -> Batches:
+        groups, done = self._loader._dataset_world_size, cursor.batches
+        with closing(self.source.batches(cursor)) as items:
+            # As in the host, the epoch ends when a group would get no batch.
+            while len(turn := list(islice(items, groups))) == groups:
+                done += 1
+                yield [batch for batch, _ in turn], replace(turn[-1][1], batches=done)
+
+    def _send(self, read: Any) -> Any:
+        loader = self._loader
+        loader._lazy_dataloader_iter = iter(read or ())
+        return super()._send(loader._scatter_data() if loader._need_data else None)

@@ -94,8 +94,6 @@ _REFUSED = (
     "fuse_optimizer_states",
     # It reorders the experts' weights whenever training begins, and would do that to restored ones.
     "using_sonic_moe",
-    # Its DistDataLoader sends batches to other ranks than `distributed_loader` expects.
-    "distributed_dataloader",
 )
 
 

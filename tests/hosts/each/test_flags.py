@@ -31,7 +31,7 @@ def test_a_flag_that_is_not_honoured_is_named_once(tmp_path, name):
     assert re.search(rf"--{name}\b", message)
 
 
-REFUSED = {"--distributed_dataloader": {"distributed_dataloader": True}}
+REFUSED = {} if hosted.IS_FORMERS else {"--distributed_dataloader": {"distributed_dataloader": True}}
 if hosted.IS_FORMERS:
     REFUSED |= {
         "--enable_zero_cost_checkpoint": {"enable_zero_cost_checkpoint": True},
