@@ -106,7 +106,7 @@ def verify(path: "Source", finite: bool) -> Report:
 def diff(a: "Source", b: "Source", tolerance: float, weights_only: bool) -> Report:
     """Show how two checkpoints differ, whatever their layouts.
 
-    A and B are checkpoints, runs or exports, also in PaddleNLP's formats. They are different if tensors, the position
+    A and B are checkpoints, runs or exports, also in the stock formats. They are different if tensors, the position
     in the run, the scheduler or the loss scaler are. Other arguments, layouts and random number generators are shown,
     and do not count.
     """
@@ -137,11 +137,11 @@ def latest(run: "Source", quick: bool) -> Report:
 @click.option(
     "--format",
     "form",
-    type=inputs.Word("weights", "hf", "unified", short={"huggingface": "hf"}),
+    type=inputs.Word("weights", "hf", "unified", "flex", short={"huggingface": "hf"}),
     default="weights",
     help="weights (the default) is for PaddleNLP's from_pretrained. hf is a PaddleFormers model in Hugging Face's "
-    "layout, for a model_name_or_path. unified is a checkpoint, with the optimizer, that the stock Trainer resumes "
-    "with --unified_checkpoint true.",
+    "layout, for a model_name_or_path. unified and flex are checkpoints, with the optimizer, that the stock Trainers "
+    "of PaddleNLP and PaddleFormers resume.",
 )
 @click.option("--dtype", type=_DTYPES, help="Convert the weights, from master weights where there are any.")
 @click.option(
@@ -155,7 +155,7 @@ def latest(run: "Source", quick: bool) -> Report:
     "visible_devices",
     type=click.IntRange(1, 1024),
     metavar="N",
-    help="For a unified export of a GPU run: how many devices each process of the stock Trainer will see.",
+    help="For a unified or flex export of a GPU run: how many devices each process of the stock Trainer will see.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace DEST and all that it holds.")
 @_json
@@ -173,15 +173,15 @@ def export(
 
     The tokenizer and the other side files go along. DEST appears complete or not at all.
     """
-    if form == "unified" and (dtype or shard_size):
+    from paddle_resume.cli import exporting
+
+    if form in exporting.RESUMABLE and (dtype or shard_size):
         raise click.UsageError(
             "--dtype and --shard-size are for --format weights and hf. To resume, the stock Trainer needs the saved "
             "types, and in one process it reads only one file of each kind."
         )
-    if form != "unified" and visible_devices:
-        raise click.UsageError("--visible-cards is for --format unified.")
-    from paddle_resume.cli import exporting
-
+    if form not in exporting.RESUMABLE and visible_devices:
+        raise click.UsageError("--visible-cards is for --format unified and flex.")
     shard_size = shard_size or inputs.parse_size(_DEFAULT_SHARD_SIZE)
     return exporting.export(path, dest, exporting.Options(form, dtype, shard_size, visible_devices, overwrite))
 

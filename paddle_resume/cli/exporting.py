@@ -7,8 +7,14 @@ from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
 from paddle_resume.cli.sources import Source
 from paddle_resume.errors import UnsupportedError
-from paddle_resume.formats.export import hugging_face, unified, weights
+from paddle_resume.formats.export import flex, hugging_face, unified, weights
 from paddle_resume.storage.destination import building, refuse_unsafe
+
+# These formats hold the optimizer too. Each has its writer, and the flag with which the stock Trainer reads it.
+RESUMABLE = {
+    "unified": (unified.write, "--unified_checkpoint true"),
+    "flex": (flex.write, "--load_checkpoint_format flex_checkpoint"),
+}
 
 
 class Options(NamedTuple):
@@ -23,21 +29,22 @@ def export(source: Source, target: Path, options: Options) -> Report:
     checkpoint = source.select().open(weights_only=True)
     if not checkpoint.has_manifest:
         raise UnsupportedError(
-            f"{checkpoint.path} is in one of PaddleNLP's own formats already. "
+            f"{checkpoint.path} is in a stock format already. "
             "To convert it, resume from it with paddle_resume, save once, and export that."
         )
     refuse_unsafe(target, checkpoint.path, overwrite=options.overwrite)
+    write_all, flag = RESUMABLE.get(options.format, (None, ""))
     with building(target, overwrite=options.overwrite) as folder:
-        if options.format == "unified":
-            notes = unified.write(checkpoint, folder, output.meter, devices=options.visible_devices)
+        if write_all:
+            notes = write_all(checkpoint, folder, output.meter, devices=options.visible_devices)
         else:
             write = hugging_face.write if options.format == "hf" else weights.write
             notes = write(checkpoint, folder, output.meter, dtype=options.dtype, shard_size=options.shard_size)
         sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     total = sum(sizes.values())
     lines = [f"Exported {checkpoint.path} to {target}: {output.counted(len(sizes), 'file')}, {output.size(total)}."]
-    if options.format == "unified":
-        lines.append(f"Run the stock Trainer with --unified_checkpoint true --resume_from_checkpoint {target}")
+    if flag:
+        lines.append(f"Run the stock Trainer with {flag} --resume_from_checkpoint {target}")
     data = {
         "source": checkpoint.path,
         "path": target,

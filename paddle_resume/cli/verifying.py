@@ -61,7 +61,7 @@ def _lines(result: dict[str, Any], finite: bool) -> list[str]:
             return [f"{result['path']}: intact. All {size} match their checksums{also}."]
         return [
             f"{result['path']}: complete. Its {size} of tensors are readable{also}. "
-            "PaddleNLP's formats have no checksums, so a changed value would go unnoticed."
+            "The stock formats have no checksums, so a changed value would go unnoticed."
         ]
     lines = [f"{result['path']}: {'DAMAGED' if result['faults'] else 'NOT FINITE'}"]
     for fault in result["faults"]:

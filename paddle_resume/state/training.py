@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from paddle_resume.core.layout import Layout
+from paddle_resume.core.pieces import FLEX_ENTRIES
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger, warn_inexact
 from paddle_resume.state import conversion, devices, optimizer_extras, rng, sharding, topology
@@ -97,6 +98,7 @@ class TrainingState:
             "summation_order": self.sharding.summation_order(),
             "base_model": self.base.describe(),
             "aliases": self.model.aliases(),
+            **({FLEX_ENTRIES: entries} if (entries := self.places.flex_entries()) else {}),
             **self._conversion,
         }
 

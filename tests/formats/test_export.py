@@ -187,4 +187,4 @@ def test_diff_and_the_reader_take_stock_checkpoints(found, folder):
     weights, checkpoint = found["stock default"][0].weights, open_checkpoint(folder / "stock default")
     runs.assert_same_tensors({name: checkpoint.read(name) for name in weights if name in checkpoint.tensors}, weights)
     assert (checkpoint.step, open_checkpoint(folder / "float32").step) == (4, None)
-    assert "own formats already" in command.run("export", folder / "stock default", folder / "nowhere").err
+    assert "stock format already" in command.run("export", folder / "stock default", folder / "nowhere").err

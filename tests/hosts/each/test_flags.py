@@ -39,8 +39,6 @@ if hosted.IS_FORMERS:
         "--fuse_optimizer_states": {"fuse_optimizer_states": True},
         "--using_sonic_moe": {"using_sonic_moe": True},
         "--optim muon": {"optim": hosted.module("trainer.trainer_utils").OptimizerNames.MUON},
-        "--context_parallel_size": {"context_parallel_size": 2},
-        "--expert_model_parallel_size": {"expert_model_parallel_size": 2},
     }
 
 

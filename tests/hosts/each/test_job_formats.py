@@ -109,7 +109,7 @@ class Call:
 @pytest.mark.parametrize("name", ["model_state/0_0.distcp", "model_state/0.metadata", "trainer_state.bin"])
 def test_reading_a_flex_checkpoint_runs_no_code(run, name):
     (run / "checkpoint-8" / name).write_bytes(pickle.dumps({"weight": Call(run / "ran")}))
-    assert command.run("verify", run / "checkpoint-8").exit_code == 1
+    assert command.run("verify", run / "checkpoint-8").status == 1
     assert not (run / "ran").exists()
 
 
@@ -117,5 +117,5 @@ def test_the_commands_read_a_flex_checkpoint(stock, tmp_path):
     found = command.ok("inspect", stock / "out")
     assert (found["format"], found["global_step"], found["max_steps"]) == ("stock flex", 8, 8)
     train(stock, *LAYOUTS["sharding"], f"output_dir={tmp_path}")
-    assert "Same: " in command.run("diff", stock / "out/checkpoint-4", tmp_path / "checkpoint-4").output
-    assert command.run("diff", stock / "out/checkpoint-4", tmp_path / "checkpoint-8").exit_code == 1
+    assert "Same: " in command.run("diff", stock / "out/checkpoint-4", tmp_path / "checkpoint-4").out
+    assert command.run("diff", stock / "out/checkpoint-4", tmp_path / "checkpoint-8").status == 1
