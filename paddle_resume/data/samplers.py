@@ -53,6 +53,7 @@ class StockSettings(msgspec.Struct, frozen=True):
     accumulation: _Size
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None  # set if the run was one process
     workers: bool = False
+    by_host: bool = False  # PaddleFormers' samplers shuffle with Paddle's generator, so only they can give their order
 
     def order(self, length: int, epoch: int) -> Order:
         """Return the stock Trainer's default order for one epoch of a dataset of `length` samples."""

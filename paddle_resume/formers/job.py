@@ -3,11 +3,13 @@
 import dataclasses
 import difflib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 from paddleformers.cli.hparams import FinetuningArguments, parser
+from paddleformers.trainer import TrainerCallback
 
 from paddle_resume import lineage
 from paddle_resume.core.user_input import parse_word
@@ -19,8 +21,9 @@ from paddle_resume.trainer.mixin import ResumeMixin
 Settings = dict[str, Any]
 
 CUSTOM_FILE = "custom_register_path"
-# The other stages bring Trainers and arguments of their own.
-_STAGES = ("SFT", "PT", "DPO", "VL-SFT", "VL-PT", "VL-DPO")
+DEEPSEEK = "dsv3_pretrain"
+# The other stages bring training loops or arguments of their own.
+_STAGES = ("SFT", "PT", "DPO", "VL-SFT", "VL-PT", "VL-DPO", DEEPSEEK)
 
 
 @dataclasses.dataclass
@@ -28,10 +31,26 @@ class Arguments(ResumeArguments, FinetuningArguments):
     """These are the host's training arguments and our flags."""
 
 
+class _FirstWeights(TrainerCallback):
+    """This callback loads the weights that a job starts from. The host would load them over a resumed run's too."""
+
+    def __init__(self, load: Callable[[], object]) -> None:
+        self._load = load
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        if state.global_step == 0:
+            self._load()
+
+
 class RestartingMixin(ResumeMixin):
     """This mixin chooses the checkpoint itself. The host's workflow would name the highest step, even if damaged."""
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    _keeps_host_sampler = True  # the job must end on the stock job's model
+
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if load := self.resume_from_custom_func:
+            self.resume_from_custom_func = None
+            self.add_callback(_FirstWeights(lambda: load(self.model_wrapped)))
         asked = self.args.resume_from_checkpoint
         if asked is None and not self.args.overwrite_output_dir:
             asked = "auto"

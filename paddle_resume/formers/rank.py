@@ -1,6 +1,7 @@
 """This module is one rank of a job. It puts our classes into the host's workflow, and then runs that."""
 
 import functools
+from importlib import import_module
 
 from paddleformers.cli.hparams import parser
 from paddleformers.cli.train import tuner
@@ -21,7 +22,11 @@ def main() -> None:
     if custom_file := settings.pop(job.CUSTOM_FILE, None):
         parser._load_custom_template(custom_file)
     parser._TRAIN_ARGS[:] = job.argument_classes()
-    for workflow, name in ((sft, "SFTTrainer"), (dpo, "DPOTrainer")):
+    trainers = [(sft, "SFTTrainer"), (dpo, "DPOTrainer")]
+    if settings.get("stage") == job.DEEPSEEK:
+        # Its model does not import on every build of Paddle, so other stages leave it alone.
+        trainers.append((import_module("paddleformers.cli.train.deepseek_v3_pretrain.workflow"), "PretrainingTrainer"))
+    for workflow, name in trainers:
         setattr(workflow, name, type(name, (job.RestartingMixin, job.DataMixin, getattr(workflow, name)), {}))
     for workflow, name in ((sft, "create_dataset_sft"), (dpo, "create_dataset")):
         setattr(workflow, name, functools.partial(streams.create_repeatably, getattr(workflow, name)))

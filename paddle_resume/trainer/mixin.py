@@ -24,6 +24,7 @@ class ResumeMixin:
 
     args: Any
     _train_session: TrainSession
+    _keeps_host_sampler = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -89,9 +90,12 @@ class _Hooks(_AnyTrainer):
     def _get_train_sampler(self) -> Any:
         if self.train_dataset is None or not has_length(self.train_dataset):
             return None
+        order = self._train_session.stock_order
+        if self._keeps_host_sampler or (order and order.by_host):
+            return super()._get_train_sampler()
         if not hosts.flag(self.args, "dataloader_shuffle", True):
             return make_sequential_sampler(self.train_dataset, hosts.batching(self.args))
-        if order := self._train_session.stock_order:
+        if order:
             return StockOrderSampler(self.train_dataset, hosts.batching(self.args), order)
         return DefaultSampler(self.train_dataset, hosts.batching(self.args), self.args.seed)
 

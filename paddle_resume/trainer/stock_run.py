@@ -84,6 +84,7 @@ def _read_settings(flags: dict[str, Any], stock_layout: Layout) -> StockSettings
         accumulation=flags["gradient_accumulation_steps"],
         seed=flags["seed"] % 2**32 if stock_layout.world_size == 1 else None,
         workers=flags["dataloader_num_workers"] > 0,
+        by_host=values.is_paddleformers(flags),
     )
 
 

@@ -37,6 +37,8 @@ def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, devices: int | 
     sides, layout = SideFiles(checkpoint), checkpoint.manifest.layout
     if not values.is_paddleformers(checkpoint.arguments):
         raise resumable.refusal(checkpoint, "was not saved by a Trainer of PaddleFormers", "flex")
+    if checkpoint.read_value("base_model"):
+        raise resumable.refusal(checkpoint, "holds an adapter, and a flex checkpoint needs its base model too", "flex")
     wholes = resumable.list_tensors(checkpoint, sides, "flex")
     notes = sides.copy(folder)
     with resumable.needing_trainer_state(checkpoint):

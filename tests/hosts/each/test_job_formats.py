@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from paddle_resume import get_last_checkpoint
+from paddle_resume import get_last_checkpoint, log
 from tests.kit import command, hosted, runs
 
 if not hosted.IS_FORMERS:
@@ -35,7 +35,12 @@ def test_flex_checkpoints_go_both_ways(folder, case):
 
     train(folder, *LAYOUTS[layout], *overrides, *FROM_STOCK, "save_steps=6")
     runs.assert_same_tensors(final_model(folder / "ours"), expected)
-    command.ok("export", folder / "ours/checkpoint-6", folder / "back/checkpoint-6", "--format", "flex")
+    export = "export", folder / "ours/checkpoint-6", folder / "back/checkpoint-6", "--format", "flex"
+    if case == "LoRA":
+        assert "needs its base model too" in command.run(*export).err
+        assert not (folder / "back/checkpoint-6").exists()
+        return
+    command.ok(*export)
     assert command.ok("verify", folder / "back")
     train(folder, *LAYOUTS[layout], *overrides, "output_dir=back", is_stock=True)
     runs.assert_same_tensors(final_model(folder / "back"), expected)
@@ -52,12 +57,18 @@ def test_the_other_formats_resume_with_their_transposed_weights(folder, form):
 
 @pytest.mark.parametrize("layout", ["one", "sharding"])
 def test_a_dataset_with_a_length_keeps_the_stock_order(folder, layout):
-    overrides = [*LAYOUTS[layout], "dataset_type=map", "max_steps=14"]  # an epoch has ten steps
+    # An epoch has 20 steps. The loss is a mean for each batch, so only batches of one sample can be dealt anew.
+    settings = ["dataset_type=map", "max_steps=24", "per_device_train_batch_size=1"]
+    overrides = [*LAYOUTS[layout], *settings]
     train(folder, *overrides, is_stock=True)
     train(folder, *overrides, *FROM_STOCK)
     train(folder, *overrides, "output_dir=again", "resume_from_checkpoint=ours/checkpoint-8")
-    for resumed in ("ours", "again"):
-        runs.assert_same_tensors(final_model(folder / resumed), final_model(folder / "out"))
+    train(folder, *overrides, "output_dir=fresh")
+    for name in ("ours", "again", "fresh"):
+        runs.assert_same_tensors(final_model(folder / name), final_model(folder / "out"))
+    other = LAYOUTS["sharding" if layout == "one" else "one"]
+    train(folder, *other, *settings, "output_dir=moved", "resume_from_checkpoint=fresh/checkpoint-8")
+    runs.assert_close_tensors(final_model(folder / "moved"), final_model(folder / "out"))
 
 
 @pytest.fixture(scope="module")
@@ -90,12 +101,15 @@ def test_the_same_command_takes_over_a_stock_run_that_was_killed_in_a_save(stock
         *("scheduler.pdparams", "rng_state_1.pth", "trainer_state.bin", "training_args.bin"),
     ],
 )
-def test_a_flex_checkpoint_with_a_missing_or_short_file_is_passed_over_by_name(run, name, is_cut):
+def test_a_flex_checkpoint_with_a_missing_or_short_file_is_passed_over_by_name(run, caplog, name, is_cut):
     path = run / "checkpoint-8" / name
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]) if is_cut else path.unlink()
-    with runs.warnings_into(warnings := []):
+    log.logger.addHandler(caplog.handler)  # once a Trainer is made, its records no longer reach the root logger
+    try:
         assert get_last_checkpoint(run) == str(run / "checkpoint-4")
-    assert re.search(f"DAMAGED CHECKPOINT.*{path.stem}", "\n".join(warnings), re.DOTALL)
+    finally:
+        log.logger.removeHandler(caplog.handler)
+    assert re.search(f"DAMAGED CHECKPOINT.*{path.stem}", caplog.text, re.DOTALL)
 
 
 class Call:

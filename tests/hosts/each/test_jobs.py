@@ -117,3 +117,29 @@ def test_a_mistyped_key_is_named_before_any_rank_starts(folder, start):
     assert start(1, "save_step=3").wait(120) == 2
     assert "no setting 'save_step' (did you mean 'save_steps'?)" in (folder / "output").read_text()
     assert not (folder / "paddleformers_dist_log").exists()
+
+
+# DeepSeek's pretraining loads its first weights in this way.
+FIRST_WEIGHTS = """
+from paddleformers.cli.train.sft import workflow
+
+def halve(model):
+    for weight in model.parameters():
+        weight.set_value(weight / 2)
+
+class Own(workflow.SFTTrainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.resume_from_custom_func = halve
+
+workflow.SFTTrainer = Own
+"""
+
+
+def test_a_function_that_loads_the_first_weights_leaves_a_resumed_job_alone(folder):
+    (folder / "own.py").write_text(FIRST_WEIGHTS)
+    train(folder, 1, "custom_register_path=own.py", "output_dir=stock", is_stock=True)
+    train(folder, 1, "custom_register_path=own.py")
+    train(folder, 1, "custom_register_path=own.py", "output_dir=again", "resume_from_checkpoint=out/checkpoint-4")
+    for name in ("out", "again"):
+        runs.assert_same_tensors(final_model(folder / name), final_model(folder / "stock"))
