@@ -12,6 +12,8 @@ UNCONFIRMED = "UNCONFIRMED"  # in a node's folder, until it is known that every 
 NOT_FINITE = "NOT_FINITE.txt"  # in a node's folder, if only another node's part of the save holds NaN
 LOCK = ".lock"
 RESUME_NOTE = ".resumed-from.json"
+SNAPSHOT_ID = "paddle_resume-snapshots.id"  # in a run's folder; not hidden, so that `rm -r out/*` takes it along
+SLOT = "slot-"  # begins the names of the files in which a rank's snapshots lie
 SAVE_REQUEST = "SAVE"  # files that a person puts into a run's folder
 STOP_REQUEST = "STOP"
 

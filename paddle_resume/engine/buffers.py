@@ -12,24 +12,25 @@ import paddle
 
 from paddle_resume.core.pieces import OWN_VALUE, Bytes, Piece
 from paddle_resume.distributed.fleet import ranks
-from paddle_resume.formats.tensor_file import Payload
+from paddle_resume.formats.tensor_file import Payload, WriteFile, write_tensors
 from paddle_resume.log import logger
 from paddle_resume.state import devices
-from paddle_resume.state.tensors import LiveTensor, cpu_bytes, in_cpu_memory, memory_of, on_current_device
+from paddle_resume.state.tensors import SMALL, LiveTensor, cpu_bytes, in_cpu_memory, memory_of, on_current_device
 
 
 @dataclass
-class Snapshot:
+class Staged:
     """The tensors of one save. Some of the copies may still have to be made or awaited."""
 
     payloads: list[Payload] = field(default_factory=list)
     copies: list[Callable[[], object]] = field(default_factory=list)  # must run before the optimizer steps again
     transfer: devices.PendingCopy | None = None  # the optimizer's state, on its way from a device
+    write_file: WriteFile = write_tensors
     _copied: threading.Event = field(default_factory=threading.Event)
 
     @classmethod
-    def in_place(cls, lives: Sequence[LiveTensor]) -> "Snapshot":
-        """Return a snapshot that copies nothing, for a save during which training stands still."""
+    def in_place(cls, lives: Sequence[LiveTensor]) -> "Staged":
+        """Return the tensors without a copy, for a save during which training stands still."""
         return cls([_payload(live, functools.partial(cpu_bytes, live.tensor)) for live in lives])
 
     def complete(self) -> list[Payload]:
@@ -88,9 +89,12 @@ class Buffers:
         if self._may_pin and (problem := next(filter(None, ranks.gather(self._pin(lives))), None)):
             self._may_pin, self._pinned = False, {}
             logger.warning(f"There is not enough pinned memory ({problem}). Saves use plain memory, and pause longer.")
-        plain = [live.piece for live in lives if live.piece not in self._pinned]
         with ranks.together():
-            new = {piece: np.empty(piece.nbytes, np.uint8) for piece in plain if piece not in self._plain}
+            return self._allocate_plain([live.piece for live in lives])
+
+    def _allocate_plain(self, pieces: list[Piece]) -> list[Any]:
+        plain = [piece for piece in pieces if piece not in self._pinned]
+        new = {piece: np.empty(piece.nbytes, np.uint8) for piece in plain if piece not in self._plain}
         self._plain = {piece: self._plain[piece] for piece in plain if piece not in new} | new
         return list(new.values())
 
@@ -104,28 +108,28 @@ class Buffers:
             return f"rank {ranks.rank()}: {error!r}"
         return None
 
-    def snapshot(self, lives: Sequence[LiveTensor], *, defer_optimizer: bool) -> Snapshot:
+    def stage(self, lives: Sequence[LiveTensor], *, defer_optimizer: bool) -> Staged:
         """Copy the tensors into the buffers from `allocate`. With `defer_optimizer`, the optimizer's go on copying."""
-        snapshot = Snapshot()
+        staged = Staged()
         from_device: dict[bool, list[Any]] = {False: [], True: []}
         for live in lives:
             piece, tensor = live.piece, live.tensor
             defer = defer_optimizer and piece.section == "optimizer" and piece.slot != OWN_VALUE
             if piece in self._pinned:
                 from_device[defer].append((self._pinned[piece], tensor))
-                snapshot.payloads.append(_payload(live, functools.partial(memory_of, self._pinned[piece])))
+                staged.payloads.append(_payload(live, functools.partial(memory_of, self._pinned[piece])))
                 continue
-            copy = functools.partial(np.copyto, self._plain[piece], cpu_bytes(tensor))
+            buffer = self._plain[piece]
             # From a device the bytes have just been fetched, and holding on to them would double the memory.
-            if defer and in_cpu_memory(tensor):
-                snapshot.copies.append(copy)
+            if defer and buffer.size > SMALL and in_cpu_memory(tensor):
+                staged.copies.append(functools.partial(np.copyto, buffer, cpu_bytes(tensor)))
             else:
-                copy()
-            snapshot.payloads.append(_payload(live, self._plain[piece].view))
+                buffer[:] = cpu_bytes(tensor)
+            staged.payloads.append(_payload(live, buffer.view))
 
         if self._pinned and (copier := devices.find_copier()):
             weights = copier.start(from_device[False])
-            snapshot.transfer = copier.start(from_device[True])
+            staged.transfer = copier.start(from_device[True])
             # A callback may change the weights at once, from any stream.
             weights.wait()
-        return snapshot
+        return staged

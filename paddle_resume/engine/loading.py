@@ -34,13 +34,14 @@ def load(
     """Choose, read, check and restore. An older checkpoint overwrites all that a damaged one set. Call on all ranks."""
     if not selection.candidates:
         return None
-    store, overwritten = selection.store, set[Key]()
+    overwritten = set[Key]()
     state.settle()
     with ranks.together():
         state.sharding.prepare_load()
 
     # Choose: the manager calls this with each candidate in turn, until it finds no damage in one.
     def attempt(info: CheckpointInfo) -> tuple[CheckpointInfo, Restored]:
+        store = selection.store_of(info)
         if not info.has_manifest:
             store.check_visible(info)
             return info, restore(stock_loader.opened(state, store.open(info), weights_only=weights_only))

@@ -1,11 +1,12 @@
 """This module saves one checkpoint. `Saver.save` lists the steps."""
 
 import contextlib
+import gc
 import math
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +18,11 @@ from paddle_resume.core.history import History
 from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.manifest import Manifest, Metric, now
 from paddle_resume.distributed.fleet import ranks
-from paddle_resume.engine.buffers import Buffers, Snapshot
+from paddle_resume.engine.buffers import Buffers, Staged
 from paddle_resume.engine.planner import Plan, Planner
 from paddle_resume.engine.writer import GRACE_SECONDS, Writer
 from paddle_resume.errors import SaveError
-from paddle_resume.manager.manager import CheckpointManager
+from paddle_resume.manager.manager import Rotation
 from paddle_resume.manager.retention import Retention
 from paddle_resume.state.tensors import LiveTensor, as_raw, in_cpu_memory
 from paddle_resume.state.training import TrainingState
@@ -42,13 +43,13 @@ class Request:
     step: int
     extra: Mapping[str, Any]
     metadata: Mapping[str, Any]
-    weights_only: bool
     background: bool
     defer_optimizer_copy: bool
-    retention: Retention
-    write_files: Callable[[Path], None] | None
-    metric: tuple[str, float] | None
-    greater_is_better: bool
+    weights_only: bool = False
+    retention: Retention = field(default_factory=Retention)
+    write_files: Callable[[Path], None] | None = None
+    metric: tuple[str, float] | None = None
+    greater_is_better: bool = False
 
     @property
     def target(self) -> Path:
@@ -86,10 +87,22 @@ class _PendingSave:
     request: Request
     store: FolderStore
     staging: Staging | None
-    snapshot: Snapshot
+    staged: Staged
     writer: Writer
     rotate: Callable[[], None]
     pause_seconds: float
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Put off garbage collection. A save makes a few objects for each tensor, and would set off many collections."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Saver:
@@ -99,9 +112,10 @@ class Saver:
         self.least_sequence = 0  # numbers up to this one are taken elsewhere
         self.last: Saved | None = None
         self._state = state
-        self._timeout = timeout
+        self.timeout = timeout
         self._each_node = each_node
         self._stores: dict[Path, FolderStore] = {}
+        self._rotations: dict[Path, Rotation] = {}
         self._lineage: History | None = None  # of the live state
         self._loaded: tuple[CheckpointInfo, Path | None] | None = None  # if nothing was saved since
         self._planner = Planner(state.layout)
@@ -110,12 +124,13 @@ class Saver:
         self._claims = contextlib.ExitStack()
         weakref.finalize(self, self._claims.close)
 
+    @_without_collections()
     def save(self, request: Request) -> Path:
         """Capture, plan, stage, write, commit and rotate. The last three may outlast this call. Call on all ranks."""
         called = time.monotonic()
         self.wait()
-        writer = Writer(request.target, self._timeout)
-        store = self._store_at(request.run)
+        writer = Writer(request.target, self.timeout)
+        store = self.store_at(request.run)
 
         # Capture: name this rank's tensors as pieces, and encode its small values.
         captured = self._capture(request)
@@ -134,13 +149,13 @@ class Saver:
                 if staging:
                     draft = store.add_history(self._draft(request, captured), save_id, plan.piece_count)
                     self._write_side_files(request, folder)
-                snapshot = self._stage(plan, request, background=background)
+                staged = self._stage(plan, request, background=background)
         index_name = self._state.model.index_name if plan.has_all_weights else None
         rank, world_size = ranks.rank(), ranks.world_size()
 
         # Write: each rank puts its pieces and a receipt into the staging folder.
         def write() -> None:
-            store.write(folder, snapshot.complete() + plan.values, rank, world_size)
+            store.write(folder, staged.complete() + plan.values, rank, world_size, staged.write_file)
 
         # Commit: one rank of each disk waits for the receipts, adds the manifest and renames the folder.
         def commit(staging: Staging) -> int:
@@ -150,7 +165,7 @@ class Saver:
 
         # Rotate: delete what the retention no longer keeps. On several disks, `poll` does this once all have committed.
         def rotate() -> None:
-            CheckpointManager(store.own_folder()).rotate(request.retention)
+            self._rotations[request.run].rotate(request.retention, request.target.name)
             store.update_resume_note()
 
         # Only the main thread reads from a device. Any other write goes to a thread, where it can time out.
@@ -160,7 +175,7 @@ class Saver:
             rotate if staging and store.commit_is_final else None,
             write_in_thread=background or all(in_cpu_memory(live.tensor) for live in plan.tensors),
         )
-        self._pending = _PendingSave(request, store, staging, snapshot, writer, rotate, time.monotonic() - called)
+        self._pending = _PendingSave(request, store, staging, staged, writer, rotate, time.monotonic() - called)
         if not background:
             self.wait()
             self.last = self.last and replace(self.last, pause_seconds=max(ranks.gather(time.monotonic() - called)))
@@ -221,10 +236,10 @@ class Saver:
         if request.write_files:
             request.write_files(folder)
 
-    def _stage(self, plan: Plan, request: Request, *, background: bool) -> Snapshot:
+    def _stage(self, plan: Plan, request: Request, *, background: bool) -> Staged:
         if background:
-            return self._buffers.snapshot(plan.tensors, defer_optimizer=request.defer_optimizer_copy)
-        return Snapshot.in_place(plan.tensors)
+            return self._buffers.stage(plan.tensors, defer_optimizer=request.defer_optimizer_copy)
+        return Staged.in_place(plan.tensors)
 
     # Before the first save.
 
@@ -234,11 +249,11 @@ class Saver:
         store = open_job_store(run, ranks, each_node=self._each_node)
         self._claims.enter_context(store.claim())
         store.recover()
-        self._stores[run] = store
+        self._stores[run], self._rotations[run] = store, Rotation(store)
         store.start_from(self._lineage)
         return store
 
-    def _store_at(self, run: Path) -> FolderStore:
+    def store_at(self, run: Path) -> FolderStore:
         return self._stores.get(run) or self.prepare(run)
 
     def descend_from(self, source: CheckpointInfo, newest_of: Path | None) -> None:
@@ -249,7 +264,7 @@ class Saver:
 
     def record_resume(self, run: Path) -> None:
         """Leave a note in the run's folder if the last load took another checkpoint than "auto" would."""
-        store = self._store_at(run)
+        store = self.store_at(run)
         if self._loaded:
             source, newest_of = self._loaded
             if any(ranks.gather(newest_of is None or newest_of.resolve() != run.resolve())):
@@ -271,7 +286,7 @@ class Saver:
 
     def wait_for_copy(self) -> None:
         if self._pending:
-            self._pending.pause_seconds += self._pending.snapshot.wait_for_copy()
+            self._pending.pause_seconds += self._pending.staged.wait_for_copy()
 
     def poll(self) -> bool:
         """Return True if no save is pending any more, and raise on all ranks if it has failed on any."""
@@ -318,7 +333,7 @@ class Saver:
             save.writer.join(GRACE_SECONDS)
             save.writer.cancel()
             self._pending = None
-        wait_for_deletions(min(self._timeout, GRACE_SECONDS))
+        wait_for_deletions(min(self.timeout, GRACE_SECONDS))
         self._claims.close()
         self._stores.clear()
 

@@ -5,18 +5,17 @@ a range as it reads.
 """
 
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
-import xxhash
 
 from paddle_resume.core.manifest import BLOCK_SIZE, File, Stored, checksum
 from paddle_resume.core.pieces import ITEM_SIZES, MASTER, Bytes, Piece
 from paddle_resume.errors import DamagedCheckpointError, SaveError, read_failure
+from paddle_resume.formats.block_writer import BlockWriter
 
 # The bits of infinity in each type. Those of every NaN are higher, if the sign is left out.
 _INFINITY = {"F16": 0x7C00, "BF16": 0x7F80, "F32": 0x7F80_0000, "F64": 0x7FF0 << 48}
@@ -49,68 +48,62 @@ def _has_diverged(piece: Piece, data: Bytes) -> bool:
     return max(positive + is_weight, negative) > _INFINITY[piece.dtype]
 
 
-class _BlockWriter:
-    """Writes one file, and hashes each block on the way."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._size = 0
-        self._hash = xxhash.xxh3_64()
-        self._sums: list[str] = []
-
-    def write(self, data: memoryview) -> None:
-        while data:
-            room = BLOCK_SIZE - self._size % BLOCK_SIZE
-            part, data = data[:room], data[room:]
-            self._hash.update(part)
-            self._file.write(part)
-            self._size += len(part)
-            if len(part) == room:
-                self._sums.append(self._hash.hexdigest())
-                self._hash.reset()
-
-    def finish(self) -> File:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        last = [self._hash.hexdigest()] if self._size % BLOCK_SIZE else []
-        return File(self._size, (*self._sums, *last))
+WriteFile = Callable[[Path, Sequence[Payload]], Written]
 
 
-def write_tensors(path: Path, payloads: Sequence[Payload], framework: str = "np") -> Written:
-    """Write and fsync one new file, and look for NaN on the way. The header names `framework` as its format."""
-    # Wide types first keep every tensor aligned for readers that map the file.
-    payloads = sorted(payloads, key=lambda payload: -ITEM_SIZES[payload.piece.dtype])
-    entries: dict[str, object] = {"__metadata__": {"format": framework}}
-    seen = Counter(list(entries))
-    starts, end = [], 0
-    for piece, *_ in payloads:
-        name = str(piece.key)
-        seen[name] += 1
-        starts.append(end)
-        end += piece.nbytes
-        entry = {"dtype": piece.dtype, "shape": piece.stored_shape, "data_offsets": (starts[-1], end)}
-        entries[name if seen[name] == 1 else f"{name}#{seen[name]}"] = entry
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    header = len(header).to_bytes(8, "little") + header
+class FileLayout:
+    """This says where the header and each of some pieces lie in a file. The header names `framework` as its format."""
 
-    non_finite: dict[str, None] = {}
-    with path.open("xb") as file:
-        writer = _BlockWriter(file)
-        writer.write(memoryview(header))
-        for piece, fetch, is_trained in payloads:
+    def __init__(self, pieces: Sequence[Piece], framework: str = "np") -> None:
+        self.pieces = list(pieces)
+        entries: dict[str, object] = {"__metadata__": {"format": framework}}
+        seen = Counter(list(entries))
+        starts, end = {}, 0
+        # Wide types first keep every tensor aligned for readers that map the file.
+        for at, piece in sorted(enumerate(pieces), key=lambda each: -ITEM_SIZES[each[1].dtype]):
+            name = str(piece.key)
+            seen[name] += 1
+            starts[at] = end
+            end += piece.nbytes
+            entry = {"dtype": piece.dtype, "shape": piece.stored_shape, "data_offsets": (starts[at], end)}
+            entries[name if seen[name] == 1 else f"{name}#{seen[name]}"] = entry
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        self.header = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
+        self.size = self.header.size + end
+        # By the piece's position in `pieces`, in the order of the file.
+        self.offsets = {at: self.header.size + start for at, start in starts.items()}
+
+    def fill(self, path: Path, payloads: Sequence[Payload], sink: "Sink") -> Written:
+        """Pass the file's bytes to `sink` in order, and look for NaN on the way."""
+        non_finite: dict[str, None] = {}
+        sink.write(self.header)
+        for piece, fetch, is_trained in (payloads[at] for at in self.offsets):
             data = fetch()
             if data.nbytes != piece.nbytes:
                 raise SaveError(f"{piece.key} changed from {piece.nbytes} to {data.nbytes} bytes during the save.")
             for start in range(0, data.size, BLOCK_SIZE):
-                # A block is checked while hashing has it in the cache.
-                writer.write((block := data[start : start + BLOCK_SIZE]).data)
+                # A block is checked while the sink has left it in the CPU's cache.
+                sink.write(block := data[start : start + BLOCK_SIZE])
                 if is_trained and _has_diverged(piece, block):
                     non_finite[str(piece.key)] = None
-        written = writer.finish()
-    places = zip(payloads, starts, strict=True)
-    stored = [Stored(payload.piece, path.name, len(header) + start) for payload, start in places]
-    return Written(written, stored, list(non_finite))
+        stored = [Stored(self.pieces[at], path.name, offset) for at, offset in self.offsets.items()]
+        return Written(sink.finish(), stored, list(non_finite))
+
+
+class Sink(Protocol):
+    """A destination for the bytes of one file, which also hashes them."""
+
+    def write(self, data: Bytes) -> None: ...
+
+    def finish(self) -> File: ...
+
+
+def write_tensors(path: Path, payloads: Sequence[Payload], framework: str = "np") -> Written:
+    """Write and fsync one new file."""
+    layout = FileLayout([payload.piece for payload in payloads], framework)
+    with path.open("xb", buffering=0) as file:
+        return layout.fill(path, payloads, BlockWriter(file.fileno(), layout.size))
 
 
 def describe(path: Path, block_size: int = BLOCK_SIZE) -> File:

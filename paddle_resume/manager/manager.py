@@ -21,6 +21,7 @@ from paddle_resume.formats.base import Meter, silent
 from paddle_resume.log import logger, warn_damaged
 from paddle_resume.manager.retention import Retention
 from paddle_resume.storage.base import Store
+from paddle_resume.storage.folder import FolderStore
 
 T = TypeVar("T")
 
@@ -260,10 +261,13 @@ class CheckpointManager:
                 self.store.delete(info)
                 logger.info(f"Deleted {info.path}, which no retention rule keeps.")
 
-    def rotate(self, retention: Retention) -> None:
-        """Delete what the retention does not keep, after a commit. A failure is only a warning: the save is safe."""
+    def rotate(self, retention: Retention) -> set[str]:
+        """Delete what the retention does not keep, after a commit, and return the names of those that stay for good.
+
+        A failure is only a warning: the save is safe.
+        """
         if not (retention.deletes or self.store.keeps_later_steps):
-            return
+            return set()
         try:
             found = self.list_checkpoints()
             kept = self.plan_rotation(found, retention, just_saved=True)
@@ -273,3 +277,19 @@ class CheckpointManager:
             self.delete_others(found, kept)
         except (OSError, CheckpointError) as error:
             logger.warning(f"Could not delete older checkpoints in {self.store.location}: {error}")
+            return set()
+        return retention.settled([(info.name, kept[info.path]) for info in found if info.path in kept])
+
+
+class Rotation:
+    """This class rotates a job's folder after each save. It does not read again what stays for good."""
+
+    def __init__(self, store: FolderStore) -> None:
+        self._store = store.own_folder()
+        self._retention = Retention()
+
+    def rotate(self, retention: Retention, saved: str) -> None:
+        """Rotate after the commit of the checkpoint `saved`."""
+        self._store.unlisted = self._store.unlisted - {saved} if retention == self._retention else set()
+        self._retention = retention
+        self._store.unlisted |= CheckpointManager(self._store).rotate(retention)

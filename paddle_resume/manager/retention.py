@@ -105,6 +105,12 @@ class Retention:
         found = {name: ", ".join(dict.fromkeys(why for why, kept in keepers if name in kept)) for name in names}
         return {name: reason or "within the limit" for name, reason in found.items() if reason or name in recent}
 
+    def settled(self, reasons: Sequence[tuple[str, str]]) -> set[str]:
+        """Return the checkpoints that stay for good and decide nothing about others, given the reasons newest first."""
+        for_good = {rule.reason for rule in self.rules if isinstance(rule, KeepEvery)}
+        counted = [(name, reason) for name, reason in reasons if reason in for_good]
+        return {name for name, _ in counted[max(self.total_limit or 0, 0) :]}
+
 
 def _parse_keep(keep: Keep) -> frozenset[str]:
     """Return the names of the checkpoints that `keep` means."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from paddle_resume import formats
 from paddle_resume.core.info import CheckpointInfo
@@ -70,15 +70,19 @@ class ResumeSelection(Selection):
         """The first candidate whose description can be read. Only the load shows whether its tensors are intact."""
         return next((info for info in self.candidates if info.identity or not info.fault), None)
 
+    def store_of(self, info: CheckpointInfo) -> FolderStore:
+        """Return the store of a candidate, which for a snapshot is not the run's."""
+        return cast(FolderStore, self.manager.store_of(info))
+
     def resume(self, load: Callable[[CheckpointInfo], T], *, reads_all: bool) -> T | None:
         """Choose with `load`, and bring the damage notes up to date. Call on all ranks."""
 
         def attempt(info: CheckpointInfo) -> T:
             result = load(info)
             if reads_all:
-                self.store.note_damage(info, None)
+                self.store_of(info).note_damage(info, None)
             for other, fault in self.manager.passed_over:
-                self.store.note_passed_over(other, fault)
+                self.store_of(other).note_passed_over(other, fault)
             return result
 
         try:

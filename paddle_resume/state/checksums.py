@@ -14,7 +14,7 @@ import xxhash
 
 from paddle_resume.core.pieces import Bytes
 from paddle_resume.log import logger
-from paddle_resume.state.tensors import SMALL, contiguous, cpu_bytes, on_current_device, retyped, view_of
+from paddle_resume.state.tensors import SMALL, contiguous, cpu_bytes, numel, on_current_device, retyped, view_of
 
 _ROW = 4096
 _FACTORS = np.random.default_rng(0).integers(-(2**63), 2**63, _ROW, np.int64)
@@ -25,11 +25,11 @@ _MOST_ROWS = 4096
 
 def checksums(tensors: Sequence[paddle.Tensor]) -> list[int]:
     """Return a checksum of each tensor. The device needs at most 4% of the tensors' size to work in."""
-    size = sum(int(tensor.size) * tensor.element_size() for tensor in tensors)
+    size = sum(numel(tensor) * tensor.element_size() for tensor in tensors)
     rows = min(max(size // 25 // _WORKING_BYTES, 1), _MOST_ROWS)
     found = []
     for tensor in tensors:
-        is_reduced = on_current_device(tensor) and tensor.size > SMALL and tensor.element_size() in _INTEGERS
+        is_reduced = on_current_device(tensor) and numel(tensor) > SMALL and tensor.element_size() in _INTEGERS
         hashed = xxhash.xxh3_64()
         for part in _reduce(tensor, rows) if is_reduced and _device_can_reduce() else [cpu_bytes(tensor)]:
             hashed.update(part.data)
@@ -40,7 +40,7 @@ def checksums(tensors: Sequence[paddle.Tensor]) -> list[int]:
 def _reduce(tensor: paddle.Tensor, rows: int) -> Iterator[Bytes]:
     """Yield the products of the whole rows, for `rows` at a time, and then the elements that are left over."""
     tensor, factors = contiguous(tensor), paddle.to_tensor(_FACTORS)
-    whole, left = divmod(int(tensor.size), _ROW)
+    whole, left = divmod(numel(tensor), _ROW)
     for first in range(0, whole, rows):
         part = view_of(tensor, first * _ROW, (min(rows, whole - first), _ROW))
         bits = retyped(part, _INTEGERS[tensor.element_size()])

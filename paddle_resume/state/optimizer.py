@@ -29,6 +29,7 @@ from paddle_resume.state.tensors import (
     grow_to_zeros,
     is_large_on_cpu,
     is_small,
+    numel,
     view_of,
     zeros_like,
 )
@@ -107,7 +108,7 @@ class OptimizerState:
 
     def _list_slot(self, holder: Holder, slot: str, tensor: paddle.Tensor) -> Iterator[LiveTensor]:
         """Yield a piece of one state tensor for each parameter that the holder has a part of."""
-        is_counter = slot.endswith(COUNTERS) and tensor.size == 1
+        is_counter = slot.endswith(COUNTERS) and numel(tensor) == 1
         for member in holder.members:
             name = self.names[member.parameter.name]
             place, dtype = self._place_of(name, member.parameter), code_of(tensor, name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -48,6 +49,11 @@ class LiveTensor(NamedTuple):
     is_trained: bool = False  # it is a weight that the optimizer changes
 
 
+def numel(tensor: paddle.Tensor) -> int:
+    """Return the number of elements. Paddle's `size` takes ten times as long, and a save asks it of every tensor."""
+    return prod(tensor.shape)
+
+
 def is_small(piece: Piece) -> bool:
     return prod(piece.shape) <= SMALL
 
@@ -69,7 +75,7 @@ def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
 def view_of(tensor: paddle.Tensor, offset: int, shape: Sequence[int]) -> paddle.Tensor:
     """Return a view of a contiguous tensor's elements from `offset` on, wherever the tensor lies."""
     flat = _storage_of(tensor)
-    flat._set_dims([int(tensor.size)])
+    flat._set_dims([numel(tensor)])
     # Tensor._slice leaves the place out, and so copies whatever is not on the current device.
     view = paddle.base.core.eager.Tensor(value=flat._slice(offset, offset + prod(shape)), place=tensor.place)
     view.get_tensor()._set_dims(list(shape))
@@ -90,10 +96,14 @@ def retyped(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
         paddle.set_flags(before)
 
 
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
 def code_of(tensor: paddle.Tensor, name: str) -> str:
     """Return the safetensors name of a tensor's type. `name` is for the error if there is none."""
-    dtype = str(tensor.dtype).removeprefix("paddle.")
-    if dtype not in _CODES:
+    if (dtype := _name_of(tensor.dtype)) not in _CODES:
         raise UnsupportedError(f"{name} has the type {dtype}, which safetensors files cannot hold.")
     return _CODES[dtype]
 
@@ -114,28 +124,31 @@ def memory_of(tensor: paddle.Tensor) -> Bytes:
 
     Paddle's own view("uint8") gives the wrong bytes for a tensor that starts at an offset.
     """
-    memory: Any = (ctypes.c_uint8 * (tensor.size * tensor.element_size())).from_address(tensor.data_ptr())
+    memory: Any = (ctypes.c_uint8 * (numel(tensor) * tensor.element_size())).from_address(tensor.data_ptr())
     memory.owner = _storage_of(tensor)
     return np.frombuffer(memory, np.uint8)
 
 
 def is_large_on_cpu(tensor: paddle.Tensor) -> bool:
-    return bool(tensor.place.is_cpu_place() and tensor.size > SMALL)
+    return bool(tensor.place.is_cpu_place() and numel(tensor) > SMALL)
 
 
 def writable_bytes(tensor: paddle.Tensor) -> Bytes | None:
     """Return the tensor's own memory if it is large and a file can be read straight into it, or else None."""
-    return memory_of(tensor) if in_cpu_memory(tensor) and tensor.size > SMALL and tensor.is_contiguous() else None
+    return memory_of(tensor) if in_cpu_memory(tensor) and numel(tensor) > SMALL and tensor.is_contiguous() else None
 
 
 def cpu_bytes(tensor: paddle.Tensor) -> Bytes:
     """Return the tensor's bytes. For a tensor in CPU memory they may be a view, which changes with the tensor."""
-    if not tensor.size:
+    if not (count := numel(tensor)):
         return np.empty(0, np.uint8)
-    tensor = contiguous(tensor)
+    if not (tensor.is_contiguous() and in_cpu_memory(tensor)):
+        tensor = contiguous(tensor)
+        tensor = tensor if in_cpu_memory(tensor) else tensor.cpu()
     # Tensor.numpy() would copy all of a fused buffer for each tensor that lies in it.
-    data = memory_of(tensor if in_cpu_memory(tensor) else tensor.cpu())
-    return data if tensor.size > SMALL else data.copy()
+    if count > SMALL:
+        return memory_of(tensor)
+    return np.frombuffer(bytearray(ctypes.string_at(tensor.data_ptr(), count * tensor.element_size())), np.uint8)
 
 
 def dtype_of(code: str) -> str:

@@ -98,7 +98,7 @@ class TrainingState:
             "summation_order": self.sharding.summation_order(),
             "base_model": self.base.describe(),
             "aliases": self.model.aliases(),
-            **({FLEX_ENTRIES: entries} if (entries := self.places.flex_entries()) else {}),
+            **({FLEX_ENTRIES: entries} if self.places.shards and (entries := self.places.flex_entries()) else {}),
             **self._conversion,
         }
 

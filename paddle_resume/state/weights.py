@@ -20,7 +20,7 @@ from paddle_resume.state.tensors import LiveTensor, code_of, cpu_bytes, is_small
 def locate_weight(name: str, parameter: paddle.Tensor, place: Place, sharding: Sharding) -> LiveTensor:
     """Return this rank's piece of a weight or a buffer, with the tensor that holds it. A shard may be empty."""
     tensor, member = sharding.weight(parameter)
-    if tensor.size and not tensor._is_initialized():
+    if not tensor._is_initialized() and tensor.size:
         raise UnsupportedError(f"{name} has no value yet. Initialise the model before saving or loading.")
     piece = place.piece("model", code_of(tensor, name), span=member.span)
     if member.span is None:

@@ -7,31 +7,39 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import msgspec
 
 from paddle_resume import formats
 from paddle_resume.core import names, order
 from paddle_resume.core.history import History, ResumeNote, length, merge
-from paddle_resume.core.info import CheckpointInfo, lookup
-from paddle_resume.core.manifest import Manifest, Node, checksum, now
+from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.manifest import Manifest, Node, now
 from paddle_resume.distributed.coordinator import ALONE, Coordinator
 from paddle_resume.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     DamagedCheckpointError,
     SaveError,
-    UnreadableCheckpointError,
     listed,
     read_failure,
 )
 from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint, check_link
-from paddle_resume.formats.tensor_file import Payload
+from paddle_resume.formats.tensor_file import Payload, WriteFile, write_tensors
 from paddle_resume.log import logger, warn_damaged
 from paddle_resume.storage import commit, lock, receipts
 from paddle_resume.storage.base import Staging, Store
+from paddle_resume.storage.describing import (
+    describe,
+    folder_id,
+    is_committed,
+    is_dangling,
+    numbered_folders,
+    was_saved_in,
+    write_damage_note,
+)
 from paddle_resume.storage.inventory import Inventory, Part, key_of
 
 _LOCK_ADVICE = "Stop it, or use another output_dir."
@@ -65,6 +73,8 @@ class FolderStore(Store):
         self._lock_was_lost = False
         self._deletes_in_background = deletes_in_background
         self._begun_by_stock: set[Path] = set()
+        self._not_stock: set[str] = set()  # the names of folders that were seen to hold a checkpoint of ours
+        self.unlisted: set[str] = set()  # the names of folders that a listing leaves out
 
     def at(self, path: Path) -> "FolderStore":
         """Return the same kind of store for another folder."""
@@ -99,8 +109,9 @@ class FolderStore(Store):
 
     def _scan(self, *, report: bool = False) -> list[CheckpointInfo]:
         check_link(self.location)
-        paths = [path for path in numbered_folders(self.location) if is_committed(path) or _is_dangling(path)]
-        for path in (self.location / name for name in formats.list_folder(self.location)):
+        numbered = numbered_folders(self.location, but=self.unlisted)
+        paths = [path for path in numbered if is_committed(path) or is_dangling(path)]
+        for path in (self.location / name for name in formats.list_folder(self.location) if name not in self.unlisted):
             # After a kill in the middle of a replacement, the old checkpoint is still the committed one.
             if (
                 (original := names.original(path)) != path
@@ -271,7 +282,7 @@ class FolderStore(Store):
         inventory, note = Inventory(parts), self.read_resume_note()
         # Saves whose order with the last one is not known stay unseen, so that rotation never deletes them.
         seen = next((info.history.seen for info in inventory.list_saves() if info.history), {})
-        self.history = History("", merge(seen, note.history.seen if note else {}), {}, _folder_id(self.location))
+        self.history = History("", merge(seen, note.history.seen if note else {}), {}, folder_id(self.location))
         with self.writing():
             for info in (part.info for part in own if part.is_unconfirmed):
                 if inventory.is_committed(info):
@@ -363,7 +374,9 @@ class FolderStore(Store):
 
     def add_history(self, draft: Manifest, save: str, pieces: int) -> Manifest:
         """Return the manifest with its place in the run. On several disks, add the save's id and count of pieces."""
-        stock = filter(formats.STOCK.is_committed, numbered_folders(self.location))
+        folders = numbered_folders(self.location, but=self._not_stock)
+        self._not_stock.update(folder.name for folder in folders if formats.NATIVE.is_committed(folder))
+        stock = filter(formats.STOCK.is_committed, folders)
         return msgspec.structs.replace(
             draft,
             sequence=self.sequence,
@@ -375,12 +388,19 @@ class FolderStore(Store):
 
     def adopt(self, manifest: Manifest) -> Manifest:
         """Return the manifest of a download as that of a save into this folder, so that it does not rank as a copy."""
-        history = manifest.history and msgspec.structs.replace(manifest.history, folder=_folder_id(self.location))
+        history = manifest.history and msgspec.structs.replace(manifest.history, folder=folder_id(self.location))
         return msgspec.structs.replace(manifest, history=history)
 
-    def write(self, folder: Path, payloads: Sequence[Payload], rank: int, world_size: int) -> None:
+    def write(
+        self,
+        folder: Path,
+        payloads: Sequence[Payload],
+        rank: int,
+        world_size: int,
+        write_file: WriteFile = write_tensors,
+    ) -> None:
         """Write one rank's pieces into a staging folder, and then a receipt for them."""
-        receipts.deliver(folder, payloads, rank, world_size)
+        receipts.deliver(folder, payloads, rank, world_size, write_file)
 
     def seal(
         self, staging: Staging, draft: Manifest, index_name: str | None, check_late: Callable[[list[int]], None]
@@ -416,27 +436,11 @@ def _keep_as(target: Path, manifest: Manifest) -> str | None:
     if not formats.NATIVE.is_committed(target):
         return None
     old, new = describe(target), CheckpointInfo.from_manifest(target, target.name, manifest)
-    new = replace(new, saved_here=_was_saved_in(target.parent, new))
+    new = replace(new, saved_here=was_saved_in(target.parent, new))
     if old.damage_noted or isinstance(old.fault, DamagedCheckpointError):
         return names.DAMAGED
     is_worse = new.non_finite and not old.non_finite
     return names.OTHER if old.fault or old.is_renamed or is_worse or not new.has_seen(old) else None
-
-
-def _folder_id(path: Path) -> str:
-    return checksum(os.fsencode(os.path.realpath(path)))
-
-
-def _was_saved_in(run: Path, info: CheckpointInfo) -> bool:
-    if info.history:
-        return info.history.folder == _folder_id(run)
-    # The stock Trainer records the path as it was typed, perhaps relative to another folder, so only the name counts.
-    name = PurePath(lookup(info.metadata, str, "arguments", "output_dir") or "").name
-    return name in ("", os.path.basename(os.path.abspath(run)), os.path.basename(os.path.realpath(run)))
-
-
-def _is_dangling(path: Path) -> bool:
-    return os.path.islink(path) and not os.path.exists(path)
 
 
 def _is_visible(folder: Path) -> bool:
@@ -445,48 +449,3 @@ def _is_visible(folder: Path) -> bool:
         with contextlib.suppress(OSError):
             os.listdir(parent)
     return folder.is_dir()
-
-
-def numbered_folders(run: Path) -> dict[Path, int]:
-    """Return every checkpoint-N in `run` with its step, whoever wrote it, lowest first."""
-    steps = {run / name: step for name in formats.list_folder(run) if (step := names.step_of(name)) is not None}
-    return dict(sorted(steps.items(), key=lambda item: item[1]))
-
-
-def is_committed(folder: Path) -> bool:
-    return any(each.is_committed(folder) for each in formats.FORMATS)
-
-
-def describe(folder: Path) -> CheckpointInfo:
-    """Return what the folder's format says of it, with what only the file system knows."""
-    try:
-        check_link(folder)
-        info = formats.describe(folder)
-    except UnreadableCheckpointError as fault:
-        info = CheckpointInfo(folder, folder.name, step=names.step_of(folder.name), fault=fault)
-    with contextlib.suppress(OSError):
-        if info.node and not info.non_finite and (folder / names.NOT_FINITE).is_file():
-            info = replace(
-                info, non_finite=tuple((folder / names.NOT_FINITE).read_text(errors="replace").split()) or ("a tensor",)
-            )
-    if info.format is None and names.PENDING_MANIFEST in formats.list_folder(folder):
-        info = replace(info, fault=DamagedCheckpointError(f"{folder} is a save that was never committed."))
-    # The stock Trainer writes the weights first, so under a checkpoint's name they are the start of a save.
-    if (weights_only := formats.WEIGHTS.claims(folder)) and info.step is not None:
-        info = replace(info, fault=DamagedCheckpointError(f"{folder} is a save that has not finished."))
-    return replace(
-        info,
-        weights_only=weights_only,
-        damage_noted=os.path.lexists(folder / names.DAMAGE_NOTE),
-        is_link=os.path.islink(folder),
-        saved_here=_was_saved_in(folder.parent, info),
-    )
-
-
-def write_damage_note(folder: Path, fault: CheckpointError | None) -> None:
-    """Leave a note of the fault in a checkpoint's folder, or with None remove it. The folder may be read-only."""
-    note = folder / names.DAMAGE_NOTE
-    with contextlib.suppress(OSError):
-        note.unlink(missing_ok=True)
-        if fault is not None:
-            note.write_text(f"{fault}\n", errors="replace")

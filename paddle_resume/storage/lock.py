@@ -54,6 +54,16 @@ def locked(run: Path, advice: str) -> Iterator[Path]:
             os.close(_descriptors.pop(path))
 
 
+def is_held(run: Path) -> bool:
+    """Return True if a live job holds the folder's lock."""
+    with contextlib.suppress(OSError), (run / names.LOCK).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def was_moved(path: Path) -> bool:
     """Return True if the file that this process has locked still exists, but under another path."""
     with contextlib.suppress(OSError):

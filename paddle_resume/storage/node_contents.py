@@ -25,7 +25,7 @@ from paddle_resume.formats import nodes
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.formats.tensor_file import Reader
 from paddle_resume.log import logger
-from paddle_resume.storage.folder import write_damage_note
+from paddle_resume.storage.describing import write_damage_note
 
 # A rank sends or receives this much at once, or one block for each partner if that is more.
 _ROUND_BYTES = 128 << 20

@@ -22,7 +22,8 @@ from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.log import logger
 from paddle_resume.storage import commit, node_contents
 from paddle_resume.storage.base import Staging
-from paddle_resume.storage.folder import FolderStore, describe, write_damage_note
+from paddle_resume.storage.describing import describe, write_damage_note
+from paddle_resume.storage.folder import FolderStore
 from paddle_resume.storage.inventory import Inventory, Part, find_unrelated_runs, key_of
 
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from paddle_resume.core import names
 from paddle_resume.core.manifest import File, Manifest, Stored
 from paddle_resume.core.pieces import Section
-from paddle_resume.formats.tensor_file import Payload, describe, write_tensors
+from paddle_resume.formats.tensor_file import Payload, WriteFile, describe, write_tensors
 from paddle_resume.storage.commit import fsync, write_durably
 
 _MOST_NAMED = 4  # of the tensors that are not finite
@@ -32,13 +32,15 @@ def _receipt_name(rank: int) -> str:
     return f"receipt-{rank}.json"
 
 
-def deliver(staging: Path, payloads: Sequence[Payload], rank: int, world_size: int) -> None:
+def deliver(
+    staging: Path, payloads: Sequence[Payload], rank: int, world_size: int, write_file: WriteFile = write_tensors
+) -> None:
     """Write one rank's share, and then its receipt."""
     receipt = Receipt({}, [], [])
     for section in get_args(Section):
         if chosen := [payload for payload in payloads if payload.piece.section == section]:
             name = names.tensor_file_name(section, rank, world_size)
-            receipt.files[name], stored, non_finite = write_tensors(staging / name, chosen)
+            receipt.files[name], stored, non_finite = write_file(staging / name, chosen)
             receipt.pieces += stored
             receipt.non_finite += non_finite
     draft = staging / f"{_receipt_name(rank)}.draft"

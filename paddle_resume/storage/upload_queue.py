@@ -16,7 +16,8 @@ from paddle_resume.distributed.coordinator import POLL_SECONDS
 from paddle_resume.errors import CheckpointError, MirrorError
 from paddle_resume.formats import nodes
 from paddle_resume.log import logger
-from paddle_resume.storage.folder import FolderStore, describe
+from paddle_resume.storage.describing import describe
+from paddle_resume.storage.folder import FolderStore
 from paddle_resume.storage.upload import WHOLE, Share
 from paddle_resume.storage.uploader import STILL_RUNNING, Status, Uploader, not_mirrored
 

@@ -55,7 +55,7 @@ class Uploader:
     `rotate` is called in the thread after each upload.
     """
 
-    def __init__(self, store: ObjectStore, rotate: Callable[[], None]) -> None:
+    def __init__(self, store: ObjectStore, rotate: Callable[[], object]) -> None:
         self.store = store
         self.resume_note: ResumeNote | None = None  # goes into the store before anything else
         self._address = store.bucket.address  # A missing s3fs is reported here, and not by the thread.

@@ -15,7 +15,7 @@ from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
-from paddle_resume.trainer import hosts, mirroring
+from paddle_resume.trainer import flags, hosts, mirroring
 from paddle_resume.trainer.hosts.protocols import Arguments
 
 _ASYNC = "use_async_save"
@@ -68,6 +68,11 @@ class ResumeArguments:
             "replay: always by a replay. state: by its state, unchecked."
         },
     )
+    snapshot_dir: str = field(
+        default="",
+        metadata={"help": "A folder on each node, such as /dev/shm, for snapshots that survive a crash of the job."},
+    )
+    snapshot_steps: int = field(default=0, metadata={"help": "Steps between snapshots. By default, every step."})
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -81,6 +86,7 @@ class ResumeArguments:
 
     def __post_init__(self) -> None:
         mirroring.parse_flags(self)
+        flags.snapshot_flags(self)
         data_resume(self)
         hosts.trim_output_dir(self)
         # Before the rest, because the host hands the accumulation to Fleet.

@@ -13,8 +13,10 @@ from paddle_resume.log import logger
 from paddle_resume.manager.manager import CheckpointManager
 from paddle_resume.manager.selection import ResumeSelection, get_last_checkpoint, select_for_resume
 from paddle_resume.redaction import redact
-from paddle_resume.storage.folder import FolderStore, numbered_folders
+from paddle_resume.storage.describing import numbered_folders
+from paddle_resume.storage.folder import FolderStore
 from paddle_resume.trainer.hosts.protocols import Arguments
+from paddle_resume.trainer.snapshots import Snapshots
 
 
 class ResumeRequest(NamedTuple):
@@ -40,7 +42,7 @@ def parse(value: object, output_dir: str | os.PathLike[str]) -> ResumeRequest:
     return ResumeRequest(parse_path(value))
 
 
-def choose(args: Arguments, run: FolderStore, value: object) -> ResumeSelection:
+def choose(args: Arguments, run: FolderStore, value: object, snapshots: Snapshots | None = None) -> ResumeSelection:
     """Return the checkpoints that `value` stands for. `run` is the store of output_dir. Call on all ranks."""
     with ranks.together():
         asked = parse(value, run.location)
@@ -57,9 +59,15 @@ def choose(args: Arguments, run: FolderStore, value: object) -> ResumeSelection:
         return ResumeSelection(CheckpointManager(run), [], store=run)
     store = run.at(asked.path)
     chosen = select_for_resume(store, weights_only=weights_only, missing_ok=asked.missing_ok, hint=run.location)
+    if snapshots and chosen.is_run and all(ranks.gather(_is_same(asked.path, run.location))) and not weights_only:
+        chosen = snapshots.offer(chosen)
     if not chosen.candidates:
         logger.info(f"{run.location} holds no checkpoint. Starting fresh.")
     return chosen
+
+
+def _is_same(path: Path, run: Path) -> bool:
+    return path.resolve() == run.expanduser().resolve()
 
 
 def warn_if_flag_is_ignored(args: Arguments, value: object, selection: ResumeSelection) -> None:
@@ -68,7 +76,7 @@ def warn_if_flag_is_ignored(args: Arguments, value: object, selection: ResumeSel
     if typed is None or typed == value or ranks.rank() != 0:
         return
     wanted = parse(typed, args.output_dir).path
-    chosen = next(map(selection.store.open, selection.candidates), None)
+    chosen = next((selection.store.location / info.path.name for info in selection.candidates), None)
     if wanted is None:
         is_ignored = chosen is not None and isinstance(typed, str) and parse_word(typed) == "false"
     elif chosen is None:

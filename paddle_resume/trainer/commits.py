@@ -13,7 +13,7 @@ from paddle_resume.log import logger
 from paddle_resume.sharding_io import Saved, ShardingIO
 from paddle_resume.state import rng
 from paddle_resume.storage import FolderStore
-from paddle_resume.trainer import flags, hosts, script_state
+from paddle_resume.trainer import flags, hosts, log_history, script_state
 from paddle_resume.trainer.hosts.protocols import State, Trainer
 
 
@@ -27,7 +27,7 @@ class _PendingCommit:
 class Commits:
     """This hides from scripts and reporters that a background save commits some steps after it began."""
 
-    def __init__(self, trainer: Trainer, io: ShardingIO, run: FolderStore, on_commit: Callable[[Path], None]) -> None:
+    def __init__(self, trainer: Trainer, io: ShardingIO, run: FolderStore, on_commit: Callable[[Saved], None]) -> None:
         self.io = io
         self._trainer = trainer
         self._run = run
@@ -40,7 +40,7 @@ class Commits:
     def expect(self, path: Path, seconds_before: float) -> None:
         """Follow the save to `path` that has just begun. Call on all ranks."""
         trainer = self._trainer
-        self._pending = _PendingCommit(copy.deepcopy(trainer.state), seconds_before)
+        self._pending = _PendingCommit(log_history.copy_state(trainer.state), seconds_before)
         overrides_save = any(hosts.overrides(trainer, name) for name in hosts.SAVE_CALLERS)
         script_takes_part = overrides_save or bool(script_state.callbacks_taking(trainer, "on_save"))
         self._generators = rng.snapshot() if script_takes_part else None
@@ -122,4 +122,4 @@ class Commits:
             if hook := getattr(callback, "on_checkpoint_committed", None):
                 hook(*event, model=trainer.model, checkpoint=saved)
         rng.restore(generators())
-        self._on_commit(saved.path)
+        self._on_commit(saved)

@@ -5,10 +5,12 @@ import math
 import os
 from collections.abc import Mapping
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 from paddle_resume.core.info import LAUNCH_FLAGS
-from paddle_resume.errors import listed, unsupported
+from paddle_resume.core.user_input import is_url, parse_path, parse_word
+from paddle_resume.errors import CheckpointError, listed, unsupported
 from paddle_resume.formats.stock.values import split_flag
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
@@ -40,8 +42,22 @@ def is_never(strategy: object) -> bool:
 
 
 def saves(args: Arguments) -> bool:
-    """Return True if the run may save a checkpoint."""
-    return not is_never(args.save_strategy) or watches(args)
+    """Return True if the run may save a checkpoint or take a snapshot."""
+    return not is_never(args.save_strategy) or watches(args) or snapshot_flags(args)[0] is not None
+
+
+def snapshot_flags(args: object) -> tuple[Path | None, int]:
+    """Return the folder for snapshots, if any, and the steps between them."""
+    folder, steps = getattr(args, "snapshot_dir", ""), getattr(args, "snapshot_steps", 0)
+    if not isinstance(steps, int) or steps < 0:
+        raise CheckpointError(f"--snapshot_steps must be a positive whole number, not {steps!r}.")
+    if is_url(folder):
+        raise CheckpointError("--snapshot_dir must be a folder on the node, such as /dev/shm, and not a URL.")
+    if parse_word(folder) not in ("", "none", "false"):
+        return parse_path(folder), steps or 1
+    if steps:
+        raise CheckpointError("--snapshot_steps needs --snapshot_dir, such as /dev/shm.")
+    return None, 0
 
 
 def wants_background(args: Arguments) -> bool:

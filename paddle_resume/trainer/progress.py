@@ -12,9 +12,11 @@ from paddle_resume.data.orders import ORDERS
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger
 from paddle_resume.state import rng
+from paddle_resume.trainer import log_history
 from paddle_resume.trainer.hosts.protocols import Arguments, Loop
 
 _LOOP, _CURSORS, _READERS = "trainer/loop", "trainer/cursors", "trainer/readers"
+_HISTORY = "trainer/log_history"
 # The host sets these fields of its state anew for each run and rank.
 NOT_SAVED = (
     "max_steps",
@@ -119,7 +121,10 @@ class Progress:
         loop["queue"] = self.queue and self.queue.batches
         if self.owed is None:
             del loop["owed"]
-        return {_LOOP: loop, _CURSORS: cursors, _READERS: readers}
+        extra: dict[str, Any] = {_LOOP: loop, _CURSORS: cursors, _READERS: readers}
+        if history := log_history.pack(self.trainer_state.get("log_history")):
+            loop["trainer_state"], extra[_HISTORY] = self.trainer_state | {"log_history": []}, history
+        return extra
 
     @classmethod
     def from_extra(cls, extra: dict[str, Any]) -> "Progress | None":
@@ -131,7 +136,9 @@ class Progress:
         cursors = [cursor | {"readers": own} for cursor, own in zip(shared, readers, strict=True)]
         mark = loop["mark"] and loop["mark"] | {"cursor": cursors[1]}
         queue = {"cursor": cursors[-1], "batches": loop["queue"]} if loop.get("queue") else None
-        return msgspec.convert(loop | {"cursor": cursors[0], "mark": mark, "queue": queue}, cls, strict=False)
+        saved = msgspec.convert(loop | {"cursor": cursors[0], "mark": mark, "queue": queue}, cls, strict=False)
+        history = {"log_history": log_history.unpack(extra[_HISTORY])} if _HISTORY in extra else {}
+        return replace(saved, trainer_state=saved.trainer_state | history)
 
 
 def translate(saved: Progress, loader: ResumableLoader, loop: Loop, *, same_roles: bool) -> Progress:

@@ -1,15 +1,20 @@
 """This module has the steps of a resume that interpret a checkpoint. `TrainSession` calls them in order."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.distributed.fleet import ranks
+from paddle_resume.engine.saving import Request
+from paddle_resume.engine.slots import SnapshotSaver
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError
 from paddle_resume.formats.stock.files import WEIGHTS_ONLY_ADVICE
 from paddle_resume.log import logger
+from paddle_resume.manager.selection import ResumeSelection
 from paddle_resume.sharding_io import Restored, ShardingIO
 from paddle_resume.state import rng
 from paddle_resume.state.checksums import checksums
@@ -21,9 +26,38 @@ from paddle_resume.trainer.progress import Progress
 
 
 class TrainerIO(ShardingIO):
-    """This ShardingIO leaves the learning rate to `settle_rate`, since a scheduler may read a callback's state."""
+    """This ShardingIO leaves the learning rate to `settle_rate`, since a scheduler may read a callback's state.
+
+    It also takes snapshots, which have a saver of their own, since they go on while a checkpoint is being written.
+    """
 
     _load_settles_rates = False
+    _snapshots: tuple[SnapshotSaver, Path] | None = None
+
+    def begin_snapshots(self, folder: Path, loaded: Path | None) -> None:
+        self._snapshots = SnapshotSaver(self._state, self._saver.timeout, folder, loaded), folder
+
+    def snapshot(self, run: Path, step: int, extra: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+        """Begin a snapshot that descends from the checkpoints which were saved to `run`."""
+        assert self._snapshots is not None
+        saver, folder = self._snapshots
+        request = Request(folder, step, extra, metadata, background=True, defer_optimizer_copy=True)
+        saver.take(request, self._saver.store_at(run).history)
+
+    def end_snapshots(self) -> None:
+        """Give the last snapshot a moment to commit, and let go of the slots. This talks to no other rank."""
+        if self._snapshots:
+            self._snapshots[0].close()
+            self._snapshots = None
+
+    def wait_for_copy(self) -> None:
+        super().wait_for_copy()
+        if self._snapshots:
+            self._snapshots[0].wait_for_copy()
+
+    def wait_for_snapshot(self) -> None:
+        if self._snapshots:
+            self._snapshots[0].wait()
 
     @property
     def rates(self) -> Rates:
@@ -44,6 +78,7 @@ class Resumed:
     """This is a checkpoint that was loaded, and what follows from it for this run."""
 
     restored: Restored
+    source: ResumeSelection  # loads it again
     saved: Progress  # as the checkpoint holds it
     progress: Progress  # translated to this run's ranks and batch size
     generators: rng.States  # as the load set them

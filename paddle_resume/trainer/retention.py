@@ -45,6 +45,12 @@ def save_options(args: Arguments, metric: Metric | None) -> dict[str, Any]:
     return _rules(args) | {"metric": scored, "greater_is_better": bool(args.greater_is_better)}
 
 
+def outlasts_limit(args: Arguments, step: int, metric: Metric | None) -> bool:
+    """Return True if a rule may keep this step's checkpoint, so that no later one could take its place."""
+    every = _rules(args)["keep_every"]
+    return metric is not None or bool(every and step % every == 0)
+
+
 def track_best(args: Arguments, state: State, metrics: dict[str, Any] | None) -> Metric | None:
     """Return the score of the checkpoint that is about to be saved, and record it in `state` if it is the best."""
     if metrics is None or args.metric_for_best_model is None:

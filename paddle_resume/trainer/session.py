@@ -17,6 +17,7 @@ from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, SaveError
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
+from paddle_resume.sharding_io import Restored, Saved
 from paddle_resume.state import rng
 from paddle_resume.state.wrappers import model_chain
 from paddle_resume.storage import open_job_store
@@ -40,6 +41,7 @@ from paddle_resume.trainer.hosts import tricks
 from paddle_resume.trainer.hosts.protocols import Loop, Trainer
 from paddle_resume.trainer.interruptions import Interruptions, Signals, Watch, seconds_since_start
 from paddle_resume.trainer.mirroring import Mirroring
+from paddle_resume.trainer.snapshots import Snapshots
 from paddle_resume.trainer.steering import Steering
 from paddle_resume.trainer.tracker import Tracker
 
@@ -73,6 +75,7 @@ class TrainSession:
         hosts.clear_requests(trainer.control)
         self._run = run = open_job_store(Path(args.output_dir), ranks, each_node=args.save_on_each_node)
         self._mirroring = Mirroring(args, run)
+        self._snapshots = Snapshots(args, run)
         flags.refuse_unsupported(trainer)
         arguments.check_global_batch(args)
         retention.check(args)
@@ -83,7 +86,7 @@ class TrainSession:
             self.signals.caught() if getattr(args, "save_on_signal", False) else contextlib.nullcontext(),
             run.claim() if flags.saves(args) else contextlib.nullcontext(),
         ):
-            self._chosen = choice.choose(args, run, self._mirroring.fetch(resume_from_checkpoint))
+            self._chosen = choice.choose(args, run, self._mirroring.fetch(resume_from_checkpoint), self._snapshots)
             with ranks.together():
                 choice.warn_if_flag_is_ignored(args, resume_from_checkpoint, self._chosen)
             self.stock_order = stock_run.find_order(args, self._chosen)
@@ -109,15 +112,17 @@ class TrainSession:
         trainer, args = self._trainer, self._trainer.args
         steering = self._set_up(Loop(*loop_args, **loop_kwargs))
         with contextlib.ExitStack() as resuming:
-            resuming.enter_context(self._resuming(steering, weights_only=bool(args.ignore_load_lr_and_optim)))
+            weights_only = bool(args.ignore_load_lr_and_optim)
+            restored = resuming.enter_context(self._resuming(steering, weights_only=weights_only))
             if flags.saves(args):
                 self._io.prepare(args.output_dir)
                 self._io.record_resume(args.output_dir)
+                self._snapshots.begin(self._io, restored)
             if flags.watches(args):
                 watch = Watch(args, self._run, self.signals, self.clock)
                 steering.interruptions = Interruptions(trainer, watch, self._commits, self._tracker)
             self._steering = steering
-            with self._mirroring.training(trainer.state.global_step):
+            with self._mirroring.training(trainer.state.global_step), self._snapshots.removed_at_end(self._io):
                 # Closing the stack runs the part of `_resuming` that follows its `yield`.
                 return steering.run(host_loop, after_train_begin=resuming.close)
 
@@ -146,9 +151,21 @@ class TrainSession:
         self._tracker = Tracker(trainer, loop, loader)
         self._script = script_state.ScriptState(trainer)
         self._caveats = Caveats(trainer, io.digest_weights)
-        self._commits = Commits(trainer, io, self._run, self._mirroring.committed)
+        self._commits = Commits(trainer, io, self._run, self._committed)
         parts = self._tracker, self._script, self._caveats, self._commits
-        return Steering(trainer, loop, loader, io, *parts, after_step=self._mirroring.after_step)
+        return Steering(trainer, loop, loader, io, *parts, after_step=self._after_step)
+
+    def _committed(self, saved: Saved) -> None:
+        self._snapshots.committed(saved.step)
+        self._mirroring.committed(saved.path)
+
+    def _after_step(self) -> None:
+        """Keep the mirror going, and take a snapshot if one is due."""
+        self._mirroring.after_step()
+        trainer, step = self._trainer, self._trainer.state.global_step
+        goes_on = self._steering and self._steering.is_between_steps and not trainer.control.should_training_stop
+        if goes_on and self._snapshots.is_due(step):
+            self._snapshots.take(self._io, step, *self._capture())
 
     # Resuming.
 
@@ -157,17 +174,19 @@ class TrainSession:
         if self._steering is None or not self._steering.is_between_steps:
             raise CheckpointError("A checkpoint can be restored only while train() runs, in on_step_end.")
         self._commits.wait()
+        self._io.wait_for_snapshot()
         chosen = choice.choose(self._trainer.args, self._run, resume_from_checkpoint)
         if not chosen.candidates:
             raise CheckpointNotFoundError(f"{resume_from_checkpoint!r} names no checkpoint to restore.")
         self._chosen = chosen
-        with self._steering.leaving_epoch(), self._resuming(self._steering, weights_only=False):
+        with self._steering.leaving_epoch(), self._resuming(self._steering, weights_only=False) as restored:
             pass  # on_train_begin is not fired again
         if flags.saves(self._trainer.args):
             self._io.record_resume(self._trainer.args.output_dir)
+            self._snapshots.begin(self._io, restored)
 
     @contextlib.contextmanager
-    def _resuming(self, steering: Steering, *, weights_only: bool) -> Iterator[None]:
+    def _resuming(self, steering: Steering, *, weights_only: bool) -> Iterator[Restored | None]:
         """Resume in five steps: choose, read, check, restore, seek.
 
         The host fires on_train_begin at the `yield`, so callbacks see the restored weights and step in that event.
@@ -185,7 +204,7 @@ class TrainSession:
         if restored is None or weights_only:
             if restored:
                 logger.info(f"Loaded only the weights of {restored.path}. Training starts at step 0.")
-            yield
+            yield None
             return
         stock_run.confirm_order(args, self.stock_order, restored)
         generators = rng.capture()
@@ -200,12 +219,13 @@ class TrainSession:
         now = progress.translate(saved, loader, loop, same_roles=same_roles)
         offset, saved_flags = now.step_offset, restored.metadata["arguments"]
         now = replace(now, stretch=schedule.carry_on(trainer, self.schedulers, loop, saved, offset, saved_flags))
-        resumed = resume.Resumed(restored, saved, now, generators, *resume.run_length(loop, offset))
+        source = replace(candidates, candidates=candidates.candidates[len(candidates.manager.passed_over) :])
+        resumed = resume.Resumed(restored, source, saved, now, generators, *resume.run_length(loop, offset))
         steering.adopt(resumed)
         if ranks.rank() == 0:
             script_state.warn_unmatched(trainer, restored.extra)
 
-        yield
+        yield restored
 
         # Restore the loop's sums and the callbacks, then the learning rate, which may depend on them.
         self._tracker.restore_sums(now)
@@ -240,18 +260,9 @@ class TrainSession:
 
         # Capture all that ShardingIO does not know of.
         metric = retention.track_best(args, state, metrics)
-        reached = self._tracker.capture()
-        with ranks.together():
-            extra = reached.to_extra() | self._script.capture() | self._caveats.capture()
-        cursor = reached.resume_cursor
-        metadata = {
-            "cursor": {"epoch": cursor.epoch, "samples": cursor.samples, "order": cursor.kind},
-            "consumed_samples": state.consumed_samples,
-            "best": retention.describe_best(state),
-            "arguments": flags.recorded(args),
-            "script_skip": self._skipped,
-            **stock_run.describe_order(self.stock_order),
-        }
+        extra, metadata = self._capture()
+        if retention.outlasts_limit(args, state.global_step, metric):
+            self._snapshots.await_commit(state.global_step)
 
         # Write, commit and rotate. Within the loop, that may go on in the background.
         seconds_before = time.monotonic() - started
@@ -274,3 +285,18 @@ class TrainSession:
             self._io.close()
         if steering.interruptions:
             steering.interruptions.saved()
+
+    def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the values and the metadata that a checkpoint or a snapshot holds about the Trainer."""
+        state, reached = self._trainer.state, self._tracker.capture()
+        with ranks.together():
+            extra = reached.to_extra() | self._script.capture() | self._caveats.capture()
+        cursor = reached.resume_cursor
+        return extra, {
+            "cursor": {"epoch": cursor.epoch, "samples": cursor.samples, "order": cursor.kind},
+            "consumed_samples": state.consumed_samples,
+            "best": retention.describe_best(state),
+            "arguments": flags.recorded(self._trainer.args),
+            "script_skip": self._skipped,
+            **stock_run.describe_order(self.stock_order),
+        }

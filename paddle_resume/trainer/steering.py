@@ -110,6 +110,7 @@ class Steering:
     def _finish(self) -> None:
         """Wait for the last save, and load the best model if asked to."""
         self._commits.wait()
+        self._io.wait_for_snapshot()
         self.is_running, self._is_finished = False, True
         args, state = self._trainer.args, self._trainer.state
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
@@ -302,7 +303,7 @@ class Steering:
         trainer.state.epoch = reached
         put_rates_back()
         if any(ranks.gather(is_taken and io.digest() != before)):
-            io.load(resumed.restored.path, strict=arguments.is_strict(trainer.args))
+            io.load(resumed.source, strict=arguments.is_strict(trainer.args))
             hosts.after_load(trainer)
             resume.settle_rate(trainer.args, io, resumed)
 

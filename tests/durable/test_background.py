@@ -12,7 +12,7 @@ from paddlenlp import trainer as stock
 from paddlenlp.trainer.integrations import WandbCallback
 
 from paddle_resume import SaveError, ShardingIO, get_last_checkpoint
-from paddle_resume.engine.buffers import Buffers, Snapshot
+from paddle_resume.engine.buffers import Buffers, Staged
 from paddle_resume.storage import FolderStore
 from tests.kit import models
 from tests.kit.files import saved_tensors
@@ -73,14 +73,14 @@ def test_a_save_holds_its_own_step_whatever_comes_after(tmp_path, monkeypatch):
     run(tmp_path / "sync", callbacks=[scribble], **options | {"use_async_save": False})
 
     # The optimizer's state is not copied until the next step asks for it, or else has run.
-    asked, complete, wait_for_copy = threading.Event(), Snapshot.complete, ShardingIO.wait_for_copy
+    asked, complete, wait_for_copy = threading.Event(), Staged.complete, ShardingIO.wait_for_copy
 
     def complete_late(snapshot):
         assert snapshot.copies
         asked.wait(60)
         return complete(snapshot)
 
-    monkeypatch.setattr(Snapshot, "complete", complete_late)
+    monkeypatch.setattr(Staged, "complete", complete_late)
     monkeypatch.setattr(ShardingIO, "wait_for_copy", lambda io: (io.saving and asked.set(), wait_for_copy(io)))
     release = callback(on_optimizer_end=lambda state, **kwargs: state.global_step >= 2 and asked.set())
     run(tmp_path / "async", callbacks=[scribble, release], **options)

@@ -70,9 +70,9 @@ def die_at(operation, out, seats, victim, everyone, background):
 
     class Arm(stock.TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
-            fsync, write = os.fsync, tensor_file._BlockWriter.write
+            fsync, write = os.fsync, tensor_file.BlockWriter.write
             os.fsync = lambda descriptor: (tick(), fsync(descriptor))
-            tensor_file._BlockWriter.write = lambda self, data: (self._size > 0 or tick(), write(self, data))
+            tensor_file.BlockWriter.write = lambda self, data: (self.size > 0 or tick(), write(self, data))
             sys.addaudithook(audit)
 
         def on_checkpoint_committed(self, args, state, control, **kwargs):

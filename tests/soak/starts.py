@@ -38,6 +38,7 @@ class Start:
     cue: int | None = None  # after so many steps, the blow may come. None: it never does
     last_step: int | None = None  # the start stops there, although the schedule goes on
     is_unbroken: bool = False
+    takes_snapshots: bool = False
 
     def records(self):
         """A kill may cut a line short."""
@@ -57,6 +58,8 @@ class Diary(stock.TrainerCallback):
 
     def on_train_begin(self, args, state, control, **kwargs):
         self.note(began=state.global_step)
+        if any((self.start.disks.parent / "memory").glob(f"*/*/checkpoint-{state.global_step}")):
+            self.note(snapshot=state.global_step)
 
     def on_step_end(self, args, state, control, **kwargs):
         samples = [index for step, batch in self.result.batches if step == state.global_step - 1 for index in batch]
@@ -98,6 +101,8 @@ def train(start):
     diary = Diary(start)
     options = SMOOTH | {"learning_rate": LEARNING_RATE} | LAYOUTS[start.layout].options() | start.flags
     with disk_of(start.disks, start.seats) as own:
+        if start.takes_snapshots:
+            options["snapshot_dir"] = str(start.disks.parent / "memory" / own.name)
         diary.result = runs.build(
             own,
             model=partial(llms.llama, **llms.FUSED, tie_word_embeddings=True),

@@ -42,6 +42,7 @@ class Trial:
         self.folder, self.starts, self.own_disks, self.mirrored = folder, starts, own_disks, mirrored
         self.mirror = None
         self.dice = random.Random(f"{seed} {own_disks}")
+        self.snapshot_dice = random.Random(f"{seed} snapshots")
         self.began = time.monotonic()
         self.deadline = self.began + 60 * minutes
         self.epochs = 1 + starts * (LONGEST_CUE + LEASH + 1) // STEPS_IN_EPOCH
@@ -152,7 +153,9 @@ class Trial:
         self.outcome.layouts.add(layout)
         self.count += 1
         notes, seed = self.folder / f"start-{self.count}", 0 if is_first else self.count
-        return Start(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue=cue)
+        start = Start(self.folder / "disks", notes, self.epochs, layout, "".join(seats), flags, seed, cue=cue)
+        start.takes_snapshots = self.snapshot_dice.random() < 0.7
+        return start
 
     def _launch(self, start, meanwhile=None):
         left = int(self.deadline - time.monotonic())
@@ -200,6 +203,7 @@ class Trial:
         for began in {record["began"] for record in records if "began" in record}:
             assert began >= self.safe, f"{start} resumed from step {began}, although {self.safe} was committed"
             assert began <= max(self.trained, default=0), f"{start} resumed from the abandoned step {began}"
+            self.outcome.events["resumes from a snapshot"] += any("snapshot" in record for record in records)
             self.vandal.abandon(self.before, after=began)
             self.outcome.repeated += sum(step > began for step in self.trained)
             self.trained = {step: samples for step, samples in self.trained.items() if step <= began}

@@ -22,6 +22,7 @@ from paddle_resume.core.user_input import parse_output_dir
 from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import InstallError, UnsupportedError
 from paddle_resume.formats.stock.files import TRAINER_STATE, TRAINING_ARGS
+from paddle_resume.trainer import log_history
 from paddle_resume.trainer.hosts.adapters import ADAPTERS, Adapter
 from paddle_resume.trainer.hosts.protocols import Arguments, Control, Loop, Trainer
 
@@ -199,7 +200,7 @@ def overrides(trainer: Trainer, name: str) -> bool:
 
 def write_side_files(trainer: Trainer, args: Arguments, folder: Path) -> None:
     """Write the state, the arguments and the tokenizer, which scripts and tools expect in a checkpoint."""
-    trainer.state.save_to_json(folder / TRAINER_STATE)
+    log_history.write_state(trainer.state, folder / TRAINER_STATE)
     paddle.save(args, str(folder / TRAINING_ARGS))
     of(trainer).save_preprocessors(trainer, folder)
 

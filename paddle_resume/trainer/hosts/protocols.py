@@ -53,6 +53,7 @@ class State(Protocol):
     consumed_samples: int  # PaddleNLP 2.8 gets it from `hosts.before_loop`
     best_metric: float | None
     best_model_checkpoint: str | None
+    log_history: list[dict[str, Any]]
     save_to_json: Callable[[Path], None]
 
 
