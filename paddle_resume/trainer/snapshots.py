@@ -42,23 +42,21 @@ class Snapshots:
         if self._root is None or (store := snapshot_folders.find(self._run, self._root)) is None:
             return chosen
         newest = next((info for info in chosen.candidates if info.fault is None), None)
-        found = store.list_checkpoints()
-        ahead = [info for info in found if newest is None or (info.step or 0) > (newest.step or 0)]
-        usable = []
-        for info in ahead:
-            if problem := _find_obstacle(info, chosen, newest) or (not store.is_whole(info) and "lacks a node's part"):
+        whole, usable = list(filter(store.is_whole, store.list_checkpoints())), []
+        for info in (info for info in whole if newest is None or (info.step or 0) > (newest.step or 0)):
+            if problem := _find_obstacle(info, chosen, newest):
                 self._warn(f"The snapshot of step {info.step} {problem}, and is passed over.")
             else:
                 usable.append(info)
-        if not found:
-            self._warn(f"The last job left no snapshot in {self._root} on these nodes.")
+        if not whole:
+            self._warn(f"These nodes hold no whole snapshot in {self._root}. The run falls back to its checkpoints.")
         self._offered = store.location
         manager = CheckpointManager(self._run, store)
         return replace(chosen, manager=manager, candidates=usable + chosen.candidates)
 
     def _warn(self, problem: str) -> None:
         if ranks.rank() == 0:
-            logger.warning(f"{problem} The run falls back to {self._run.location}.")
+            logger.warning(problem)
 
     def begin(self, io: TrainerIO, restored: Restored | None) -> None:
         """Drop all snapshots but the one that was `restored`, since the run now goes another way from there."""

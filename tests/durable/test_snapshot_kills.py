@@ -1,5 +1,6 @@
 """Snapshots on real ranks: SIGKILL at the operations of a snapshot, a lost node, and another layout."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -19,13 +20,17 @@ from tests.kit.nodes import disk_of
 
 OPTIONS = {"max_steps": 7, "save_steps": 2, "sharding": "stage1", "use_async_save": True}
 # (each rank's node, whose operations are counted, the stride between the kills)
-CASES = [("a", 0, 3), ("aa", 0, 11), ("ab", 1, 11)]
+CASES = [("a", 0, 1), ("aa", 0, 5), ("ab", 1, 5)]
 
 
 def train(folder, nodes, **options):
     """The ranks share output_dir, and see only the memory of their own node."""
     with disk_of(folder / "memory", nodes) as memory:
         return runs.run(folder / "out", "auto", snapshot_dir=str(memory), **OPTIONS | {"init_seed": 0} | options)
+
+
+class Outlived(Exception):
+    pass
 
 
 def die_at(operation, folder, nodes, victim):
@@ -37,7 +42,8 @@ def die_at(operation, folder, nodes, victim):
             os.kill(0, signal.SIGKILL)
 
     def audit(event, details):
-        if event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link"):
+        changes = event == "open" and str(folder) in str(details[0]) and details[2] & (os.O_WRONLY | os.O_RDWR)
+        if changes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link"):
             tick()
 
     class Arm(stock.TrainerCallback):
@@ -46,14 +52,16 @@ def die_at(operation, folder, nodes, victim):
                 complete = Staged.complete
                 Staged.complete = lambda self: (tick(), complete(self), tick())[1]
                 sys.addaudithook(audit)
-            control.should_training_stop = state.global_step == 6
+            if state.global_step == 6:
+                raise Outlived
 
     class Patient(runs.Trainer):
         def training_step(self, *args, **kwargs):
             self._train_session._io.wait_for_snapshot()  # as with a step that is longer than a snapshot
             return super().training_step(*args, **kwargs)
 
-    train(folder, nodes, callbacks=[Arm], trainer=Patient, save_steps=3)
+    with contextlib.suppress(Outlived):
+        train(folder, nodes, callbacks=[Arm], trainer=Patient, save_steps=3)
 
 
 def resume_all(folders, nodes):
@@ -66,10 +74,10 @@ def kill_everywhere(root, nodes, victim, stride):
     for operation in itertools.count(0, 1 if os.environ.get("EVERY_KILL") else stride):
         folder = root / str(operation)
         ended = job(len(nodes), partial(die_at, operation, folder, nodes, victim))
+        folders.append(folder)
         if ended[victim].status != -signal.SIGKILL:
             assert [rank.status for rank in ended] == [0] * len(nodes), ended
             break
-        folders.append(folder)
     return unbroken, job(len(nodes), partial(resume_all, folders, nodes))[0].result
 
 
@@ -79,9 +87,8 @@ def test_a_kill_within_a_snapshot_leaves_it_or_the_one_before(tmp_path, case):
     unbroken, resumed = in_new_process(kill_everywhere, tmp_path, *case)
     first_steps = [result.first_step for result in resumed]
     print(f"{len(resumed)} kills, and resumes from {first_steps}")
-    assert {4, 5} <= set(first_steps) <= {3, 4, 5}
-    # Only the removal of the snapshots at the run's end leaves it with the checkpoint of step 3.
-    assert 3 not in first_steps[: first_steps.index(5)]
+    assert len(first_steps) > 3
+    assert set(first_steps) == {4, 5}
     for result in resumed:
         runs.assert_exact(result, unbroken, result.first_step)
     assert list(tmp_path.glob("*/memory/*/*")) == []

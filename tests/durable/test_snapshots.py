@@ -12,7 +12,7 @@ from paddlenlp import trainer as stock
 
 from paddle_resume import CheckpointError, Preempted, SaveError
 from paddle_resume.trainer.commits import Commits
-from tests.kit import runs
+from tests.kit import models, runs
 from tests.kit.files import flip_bit
 from tests.kit.runs import assert_exact, names_in
 
@@ -85,11 +85,11 @@ def test_a_snapshot_fires_no_event_and_takes_turns_between_two_slots(tmp_path):
             events["committed"] += 1
 
         def on_step_end(self, args, state, control, **kwargs):
-            # The optimizer's state grows in the first steps. An open file keeps its number from being used again.
-            if state.global_step > 7:
+            # An open file keeps its number from being used again.
+            if state.global_step > 2:
                 files.update(os.open(path, os.O_RDONLY) for path in tmp_path.glob("memory/*/slot-*-optimizer"))
 
-    crash(tmp_path, 11, callbacks=[Watch])
+    crash(tmp_path, 11, callbacks=[Watch], model=models.Smooth)
     numbers = {os.fstat(file).st_ino for file in files}
     collections.deque(map(os.close, files))
     assert events == {"on_save": 2, "committed": 2}
@@ -124,7 +124,7 @@ def test_on_a_new_node_the_run_falls_back_and_says_so(tmp_path, unbroken):
     shutil.rmtree(tmp_path / "memory")
     resumed = train(tmp_path)
     assert_exact(resumed, unbroken, 4)
-    assert "left no snapshot" in resumed.warnings[0]
+    assert "no whole snapshot" in resumed.warnings[0]
 
 
 @pytest.mark.parametrize(("step", "doomed", "first"), [(3, "*", 0), (7, "checkpoint-*", 0), (11, "checkpoint-8", 4)])
