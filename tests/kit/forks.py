@@ -29,7 +29,7 @@ def _parent():
 def on_ranks(count, function, *arguments, timeout=240):
     """What `function(*arguments)` returns on each of `count` ranks."""
     ended = _parent().submit(job, count, functools.partial(function, *arguments), timeout=timeout).result()
-    assert all(rank.status == 0 for rank in ended), [rank for rank in ended if rank.status]
+    assert all(rank.status == 0 for rank in ended), str([rank for rank in ended if rank.status])
     return [rank.result for rank in ended]
 
 

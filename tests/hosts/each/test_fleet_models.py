@@ -22,6 +22,8 @@ LAYOUTS = {
     "pipeline": (2, {"pipeline_model_parallel_size": 2, "batch_p2p_comm": False, "partial_send_recv": False}),
     "experts": (2, SHARDED | {"use_expert_parallel": True, "expert_model_parallel_size": 2}),
 }
+# Paddle's own flex save takes stacked experts only under split_param.
+STOCK_LAYOUTS = {f"sharded {name}": (4, LAYOUTS[name][1] | SHARDED) for name in ("tensor", "pipeline")}
 
 
 class Tokens(paddle.io.Dataset):
@@ -31,6 +33,14 @@ class Tokens(paddle.io.Dataset):
     def __getitem__(self, index):
         ids = np.random.default_rng(index).integers(0, 16, 5)
         return {"ids": ids[:-1], "labels": ids[1:]}
+
+
+def _sampler(trainer):
+    """The stock Trainer would deal a step's samples to the ranks in another way, and so round differently."""
+    args = trainer.args
+    return paddle.io.DistributedBatchSampler(
+        trainer.train_dataset, args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
+    )
 
 
 def _be_rank(out, flags, resume, is_stock, dropout):
@@ -46,7 +56,6 @@ def _be_rank(out, flags, resume, is_stock, dropout):
         save_steps=3,
         learning_rate=1e-2,
         max_grad_norm=0,
-        dataloader_shuffle=False,
         remove_unused_columns=False,
         report_to="none",
         **flags,
@@ -55,7 +64,8 @@ def _be_rank(out, flags, resume, is_stock, dropout):
         fleet.init(is_collective=True)
         fleet.get_hybrid_communicate_group = fleet.fleet.get_hybrid_communicate_group
     bases = (hosted.stock.Trainer,) if is_stock else (paddle_resume.ResumeMixin, hosted.stock.Trainer)
-    trainer = type("Trainer", bases, {})(fleet_model.build(dropout), args=args, train_dataset=Tokens())
+    kind = type("Trainer", bases, {"_get_train_sampler": _sampler})
+    trainer = kind(fleet_model.build(dropout), args=args, train_dataset=Tokens())
     trainer.using_fleet_model = True
     hosted.module("trainer.trainer").is_paddlefleet_available = lambda: True
     trainer.train(resume and str(resume))
@@ -64,7 +74,7 @@ def _be_rank(out, flags, resume, is_stock, dropout):
 
 def train(out, layout, resume=None, *, is_stock=False, dropout=0.0):
     """Return each rank's final weights, with the rank's number before their names."""
-    count, flags = LAYOUTS[layout]
+    count, flags = (LAYOUTS | STOCK_LAYOUTS)[layout]
     ranks = on_ranks(count, _be_rank, out, flags, resume, is_stock, dropout)
     return {f"{rank}:{name}": array for rank, weights in enumerate(ranks) for name, array in weights.items()}
 
@@ -90,10 +100,17 @@ def test_a_move_ends_where_the_unbroken_run_does(tmp_path, unbroken, saved_on, m
     runs.assert_close_tensors(train(tmp_path, moved_to, unbroken[saved_on][0]), unbroken[moved_to][1])
 
 
-@pytest.mark.parametrize("layout", ["tensor", "pipeline", "experts"])
+@pytest.mark.parametrize("layout", [*STOCK_LAYOUTS, "experts"])
 def test_flex_checkpoints_go_both_ways(tmp_path, unbroken, layout):
-    checkpoint, expected = unbroken[layout]
+    checkpoint, expected = tmp_path / "out/checkpoint-3", train(tmp_path / "out", layout)
     runs.assert_same_tensors(train(tmp_path / "stock", layout, is_stock=True), expected)
-    runs.assert_close_tensors(train(tmp_path / "ours", "one", tmp_path / "stock/checkpoint-3"), unbroken["one"][1])
+    source = tmp_path / "stock/checkpoint-3"
+    if "pipeline" in layout:
+        # No stock file says that the last stage's head is a copy of the embedding, so the move takes a save of ours.
+        with pytest.raises(AssertionError, match=r"IncompatibleCheckpointError.*shared_head"):
+            train(tmp_path / "refused", "one", source)
+        runs.assert_same_tensors(train(tmp_path / "same", layout, source), expected)
+        source = tmp_path / "same/checkpoint-6"
+    runs.assert_close_tensors(train(tmp_path / "ours", "one", source), unbroken["one"][1])
     command.ok("export", checkpoint, tmp_path / "flex", "--format", "flex")
     runs.assert_same_tensors(train(tmp_path / "back", layout, tmp_path / "flex", is_stock=True), expected)
