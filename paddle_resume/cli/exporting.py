@@ -10,10 +10,11 @@ from paddle_resume.errors import UnsupportedError
 from paddle_resume.formats.export import flex, hugging_face, unified, weights
 from paddle_resume.storage.destination import building, refuse_unsafe
 
-# These formats hold the optimizer too. Each has its writer, and the flag with which the stock Trainer reads it.
+# These formats hold the optimizer too. Each has its writer, and says how the stock Trainer resumes it.
 RESUMABLE = {
-    "unified": (unified.write, "--unified_checkpoint true"),
-    "flex": (flex.write, "--load_checkpoint_format flex_checkpoint"),
+    "unified": (unified.write, "Run the stock Trainer with --unified_checkpoint true --resume_from_checkpoint {path}"),
+    # The stock DPO job ignores resume_from_checkpoint.
+    "flex": (flex.write, "Keep it as the newest checkpoint-N in its folder, and run the job with output_dir={run}"),
 }
 
 
@@ -33,7 +34,7 @@ def export(source: Source, target: Path, options: Options) -> Report:
             "To convert it, resume from it with paddle_resume, save once, and export that."
         )
     refuse_unsafe(target, checkpoint.path, overwrite=options.overwrite)
-    write_all, flag = RESUMABLE.get(options.format, (None, ""))
+    write_all, advice = RESUMABLE.get(options.format, (None, ""))
     with building(target, overwrite=options.overwrite) as folder:
         if write_all:
             notes = write_all(checkpoint, folder, output.meter, devices=options.visible_devices)
@@ -43,8 +44,8 @@ def export(source: Source, target: Path, options: Options) -> Report:
         sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     total = sum(sizes.values())
     lines = [f"Exported {checkpoint.path} to {target}: {output.counted(len(sizes), 'file')}, {output.size(total)}."]
-    if flag:
-        lines.append(f"Run the stock Trainer with {flag} --resume_from_checkpoint {target}")
+    if advice:
+        lines.append(advice.format(path=target, run=target.parent))
     data = {
         "source": checkpoint.path,
         "path": target,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +15,11 @@ from paddleformers.trainer import TrainerCallback
 from paddle_resume import lineage
 from paddle_resume.core.user_input import parse_word
 from paddle_resume.errors import CheckpointError, listed, unsupported
+from paddle_resume.formats.export.weights import FUSED_ADAPTERS
 from paddle_resume.formers import streams
+from paddle_resume.log import logger
 from paddle_resume.trainer.arguments import ResumeArguments
+from paddle_resume.trainer.hosts import tricks
 from paddle_resume.trainer.mixin import ResumeMixin
 
 Settings = dict[str, Any]
@@ -51,6 +55,12 @@ class RestartingMixin(ResumeMixin):
         if load := self.resume_from_custom_func:
             self.resume_from_custom_func = None
             self.add_callback(_FirstWeights(lambda: load(self.model_wrapped)))
+        is_split = self.args.tensor_model_parallel_size > 1 and self.is_world_process_zero()
+        if is_split and any(name.endswith(FUSED_ADAPTERS) for name in self.model.state_dict()):
+            logger.warning(
+                "PaddleFormers will write a final adapter that is right only at this tensor-parallel degree. For one "
+                "device, take the adapter from `paddle-resume export`."
+            )
         asked = self.args.resume_from_checkpoint
         if asked is None and not self.args.overwrite_output_dir:
             asked = "auto"
@@ -82,7 +92,9 @@ def read_settings() -> Settings:
     """Return the settings in the file that sys.argv names, with the overrides after it, as the host reads them."""
     path = Path(sys.argv[2])
     try:
-        settings = parser.read_args()
+        # Given bytes, the JSON parser passes over a byte order mark.
+        with tricks.wrapped(json, "loads", lambda loads, text: loads(text.encode())):
+            settings = parser.read_args()
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise CheckpointError(f"Cannot read {path} as a mapping of settings: {error}") from error
     known = {field.name for kind in argument_classes() for field in dataclasses.fields(kind) if field.init}

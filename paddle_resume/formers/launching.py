@@ -1,6 +1,7 @@
 """This module starts a job's ranks with the host's launcher, passes signals on to them, and returns their status."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from paddle_resume.errors import CheckpointError, Preempted
 from paddle_resume.formers import job
 
 _STOPPING = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT)
+_prctl, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 _ON_CPU = {
     "PADDLE_DISTRI_BACKEND": "gloo",
     "CUDA_VISIBLE_DEVICES": "0",
@@ -53,7 +55,14 @@ def _launch() -> subprocess.Popen[bytes]:
     options = [*command[1:script], "--elastic_level", "1"]
     rank = [str(Path(__file__).with_name("rank.py")), *command[script + 1 :]]
     # A launcher that is signalled soon kills its ranks, so it gets a session of its own, which Ctrl-C does not reach.
-    return subprocess.Popen([sys.executable, *options, *rank], env=environment, start_new_session=True)
+    return subprocess.Popen(
+        [sys.executable, *options, *rank], env=environment, start_new_session=True, preexec_fn=_end_with_parent
+    )
+
+
+def _end_with_parent() -> None:
+    """Have the launcher stop its ranks if this command is killed. They would hold the run's lock against a restart."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _supervise(process: subprocess.Popen[bytes]) -> int:

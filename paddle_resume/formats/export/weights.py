@@ -16,6 +16,8 @@ from paddle_resume.formats.export.side_files import SideFiles
 from paddle_resume.formats.export.tensors import FLOAT_CODES, Tensor, TensorWriter
 from paddle_resume.formats.stock.files import LORA_CONFIG, TRAINER_STATE, TRAINING_ARGS
 
+FUSED_ADAPTERS = ("gate_up_fused_proj.lora_B", "up_gate_proj.lora_B")  # as PaddleNLP and PaddleFormers name them
+
 
 def write(checkpoint: Checkpoint, folder: Path, meter: Meter, *, dtype: str | None, shard_size: int) -> list[str]:
     """Fill `folder`, and return notes for the user. `dtype` is a name like "float32", or None for the saved types."""
@@ -77,9 +79,9 @@ def _find_traps(checkpoint: Checkpoint) -> list[str]:
             "the weights for Hugging Face's, and loads wrong values with no error. For a model_name_or_path, export "
             "with --format hf."
         )
-    if any(piece.name.endswith("gate_up_fused_proj.lora_B") for piece in checkpoint.pieces("model")):
+    if any(piece.name.endswith(FUSED_ADAPTERS) for piece in checkpoint.pieces("model")):
         notes.append(
-            "Load this adapter without tensor parallel. With it, PaddleNLP cuts gate_up_fused_proj.lora_B evenly, "
+            "Load this adapter without tensor parallel. With it, the host cuts the lora_B of gate and up evenly, "
             "and not as it cuts the fused weight, which silently gives another model."
         )
     return notes

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.kit import hosted, runs
+from tests.kit import command, hosted, runs
 
 if not hosted.IS_FORMERS:
     pytest.skip("PaddleFormers alone has such jobs", allow_module_level=True)
@@ -51,7 +51,10 @@ def _with_gate_before_up(weights):
 
 def test_an_adapter_moves_between_tensor_parallel_and_one_rank(folder):
     for saved_on, moved_to in itertools.permutations(["tensor", "one"]):
-        train(folder, *LAYOUTS[saved_on], *STAGES["LoRA"], f"output_dir={saved_on}")
+        warnings = train(folder, *LAYOUTS[saved_on], *STAGES["LoRA"], f"output_dir={saved_on}")
+        assert any("right only at this tensor-parallel degree" in each for each in warnings) == (saved_on == "tensor")
+        (note,) = command.ok("export", folder / saved_on, folder / f"{saved_on} export")["notes"]
+        assert "without tensor parallel" in note
         source = f"resume_from_checkpoint={saved_on}/checkpoint-4"
         train(folder, *LAYOUTS[moved_to], *STAGES["LoRA"], "output_dir=moved", source)
         finals = {moved_to: final_model(folder / "moved"), saved_on: final_model(folder / saved_on)}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from paddle_resume.cpu_fleet import free_port
@@ -17,6 +18,7 @@ from tests.kit.forks import kill_tree
 if not hosted.IS_FORMERS:
     pytest.skip("PaddleFormers alone has such jobs", allow_module_level=True)
 
+from paddle_resume.formers import job
 from tests.kit.jobs import STAGES, final_model, train
 
 
@@ -111,6 +113,22 @@ def test_the_same_command_brings_the_job_back_after_sigterm_and_after_a_kill(fol
     assert start(count).wait(300) == 0
     runs.assert_same_tensors(final_model(folder / "out"), final_model(folder / "stock"))
     assert (folder / "paddleformers_dist_log").stat().st_mode & 0o077 == 0
+
+
+def test_the_ranks_save_and_end_if_the_command_is_killed(folder, start):
+    process, ranks = hold_at(folder, 2, start, 1)
+    rank = psutil.Process(*ranks)
+    process.kill()
+    time.sleep(1)  # for the launcher to signal its rank
+    (folder / "go").touch()
+    rank.wait(120)
+    assert [path.name for path in runs.checkpoints(folder / "out")] == ["checkpoint-3"]
+
+
+def test_a_json_file_may_begin_with_a_byte_order_mark(tmp_path, monkeypatch):
+    (tmp_path / "job.json").write_text('{"max_steps": 3,\r\n"save_steps": 1}', encoding="utf-8-sig")
+    monkeypatch.setattr(sys, "argv", ["rank", "train", str(tmp_path / "job.json"), "save_steps=2"])
+    assert job.read_settings() == {"max_steps": 3, "save_steps": 2}
 
 
 def test_a_mistyped_key_is_named_before_any_rank_starts(folder, start):
