@@ -1,10 +1,12 @@
 """The machine's own speed, and PyTorch's: baselines.py RESULT FOLDER SHAPES (machine | torch-save | torch-load)."""
 
 import json
+import mmap
 import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 from measure import report
 
 REPEATS = 3
+BLOCK, IN_FLIGHT = 4 << 20, 4
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -21,24 +24,33 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def machine(folder: Path, shapes: list[list[int]]) -> dict[str, Any]:
-    source = np.random.default_rng(0).random(3 * sum(int(np.prod(shape)) for shape in shapes), np.float32)
-    target = source.copy()
+    size = 12 * sum(int(np.prod(shape)) for shape in shapes) // BLOCK * BLOCK
+    source, target = (np.frombuffer(mmap.mmap(-1, size), np.uint8) for _ in range(2))  # aligned, for direct I/O
+    source[:] = target[:] = np.frombuffer(np.random.default_rng(0).bytes(size), np.uint8)
+    path = folder / "file"
 
-    def write(index: int) -> None:
-        with (folder / str(index)).open("wb") as file:
-            file.write(source.data)
-            file.flush()
-            os.fsync(file.fileno())
+    def in_blocks(transfer: Callable[[int, list[Any], int], int], memory: Any, flags: int) -> None:
+        file = os.open(path, flags | os.O_DIRECT)
+        os.posix_fallocate(file, 0, size)
+        with ThreadPoolExecutor(IN_FLIGHT) as pool:
+            assert (
+                sum(pool.map(lambda at: transfer(file, [memory[at : at + BLOCK]], at), range(0, size, BLOCK))) == size
+            )
+        os.fsync(file)
+        os.close(file)
 
-    def read(index: int) -> None:
-        with (folder / str(index)).open("rb", buffering=0) as file:
-            file.readinto(target.data)
+    def delete() -> None:
+        path.unlink()
+        os.sync()
 
-    return {
-        "copy": [timed(lambda: np.copyto(target, source)) for _ in range(REPEATS)],
-        "write": [timed(lambda index=index: write(index)) for index in range(REPEATS)],  # type: ignore[misc]
-        "read": [timed(lambda index=index: read(index)) for index in range(REPEATS)],  # type: ignore[misc]
+    works = {
+        "copy": lambda: np.copyto(target, source),
+        "write": lambda: in_blocks(os.pwritev, source, os.O_RDWR | os.O_CREAT),
+        "read": lambda: in_blocks(os.preadv, target, os.O_RDWR),
+        "delete": delete,
     }
+    rounds = [{name: timed(work) for name, work in works.items()} for _ in range(REPEATS)]
+    return {name: [each[name] for each in rounds] for name in works}
 
 
 def pytorch(folder: Path, shapes: list[list[int]], *, save: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Saves and resumes, side by side with stock PaddleNLP, PyTorch and the bare machine. See docs/performance.md."""
+"""Saves and resumes, side by side with both stock Trainers, PyTorch and the bare machine. See docs/performance.md."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -11,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from measure import SIZES
+from measure import SIZES, drop_from_cache, read_into_cache, snapshot_dir
 from summary import chart, tables
 
 HERE = Path(__file__).resolve().parent
@@ -19,12 +20,15 @@ sys.path.append(str(HERE.parent / "llm_examples"))
 from launching import launch  # noqa: E402
 
 RESUMES = 3
+FORMATS = ("stock", "unified", "sync", "async", "flex", "formers")
+ON_FORMERS = ("flex", "formers")
+FORMERS_PYTHON = HERE.parent / ".venv-paddleformers/bin/python"
 
 
 def case(script: str, folder: Path, *words: object) -> Any:
     """Each case has a process of its own. Training gets one core, and background work may have another."""
     result = folder.parent / "result.json"
-    command = [sys.executable, HERE / script, result, folder, *words]
+    command = [FORMERS_PYTHON if folder.name in ON_FORMERS else sys.executable, HERE / script, result, folder, *words]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parent)}
     os.sync()  # what the last case left unwritten is not this one's cost
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)
@@ -34,33 +38,42 @@ def case(script: str, folder: Path, *words: object) -> Any:
 
 
 def measure(scratch: Path, size: str) -> dict[str, Any]:
-    figures: dict[str, Any] = {}
-    formats = ("stock", "unified", "sync", "async")
-    for name in formats:
-        print(f"{size}: saves, {name}", flush=True)
-        figures[name] = case("trainer_case.py", scratch / name, size, name, "saves")
-    shapes = json.dumps(figures["sync"]["shapes"])
-    figures["machine"] = case("baselines.py", scratch / "machine", shapes, "machine")
+    def train(name: str, mode: str) -> Any:
+        print(f"{size}: {name}, {mode}", flush=True)
+        return case("trainer_case.py", scratch / name, size, name, mode)
+
+    def time_machine() -> None:
+        for name, samples in case("baselines.py", scratch / "machine", shapes, "machine").items():
+            figures["machine"].setdefault(name, []).extend(samples)
+
+    figures: dict[str, Any] = {name: train(name, "saves") | {"cold": [], "warm": []} for name in FORMATS}
+    shapes, figures["machine"] = json.dumps(figures["sync"]["shapes"]), {}
+    time_machine()
+    figures["snapshot"] = {"every step": train("snapshot", "every step"), "warm": []}
     has_torch = importlib.util.find_spec("torch") is not None
     if has_torch:
-        figures["torch"] = case("baselines.py", scratch / "torch", shapes, "torch-save") | {"resumes": []}
+        figures["torch"] = case("baselines.py", scratch / "torch", shapes, "torch-save") | {"cold": []}
 
     # In turns, so that a slow minute of the machine hits all alike.
-    for turn in range(RESUMES):
-        print(f"{size}: resumes, turn {turn + 1}", flush=True)
-        for name in ("stock", "unified", "sync"):
-            figures[name].setdefault("resumes", []).append(
-                case("trainer_case.py", scratch / name, size, name, "resume")
-            )
+    for _ in range(RESUMES):
+        for name in ("stock", "unified", "sync", *ON_FORMERS):
+            drop_from_cache(scratch / name)
+            figures[name]["cold"].append(train(name, "resume"))
+            # A stock save leaves its files in the cache, and ours does not.
+            if name in ("stock", "unified", "flex"):
+                read_into_cache(max((scratch / name).glob("checkpoint-*"), key=lambda path: (len(path.name), path)))
+                figures[name]["warm"].append(train(name, "resume"))
+        figures["snapshot"]["warm"].append(train("snapshot", "resume"))
         if has_torch:
-            figures["torch"]["resumes"].append(case("baselines.py", scratch / "torch", shapes, "torch-load"))
-    for name in (*formats, "machine", "torch"):
-        shutil.rmtree(scratch / name, ignore_errors=True)
+            drop_from_cache(scratch / "torch")
+            figures["torch"]["cold"].append(case("baselines.py", scratch / "torch", shapes, "torch-load"))
+    for folder in (*scratch.iterdir(), snapshot_dir(scratch / "snapshot")):
+        shutil.rmtree(folder, ignore_errors=True)
 
     for name in ("unified", "async"):
-        print(f"{size}: a save at every step, {name}", flush=True)
-        figures[name]["every step"] = case("trainer_case.py", scratch / name, size, name, "every step")
+        figures[name]["every step"] = train(name, "every step")
         shutil.rmtree(scratch / name)
+    time_machine()
     return figures
 
 
@@ -74,10 +87,11 @@ def bytes_by_rank(scratch: Path) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
-    parser.add_argument("--output", type=Path, default="bench_output", help="on the disk to measure; needs 30 GB")
+    parser.add_argument("--output", type=Path, default="bench_output", help="on the disk to measure; needs 35 GB")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=options.output) as scratch:
+    with tempfile.TemporaryDirectory(dir=options.output) as scratch, contextlib.ExitStack() as clean_up:
+        clean_up.callback(shutil.rmtree, snapshot_dir(Path(scratch, "snapshot")), ignore_errors=True)
         results = {size: measure(Path(scratch).resolve(), size) for size in options.sizes}
         shares = bytes_by_rank(Path(scratch).resolve())
     (options.output / "results.json").write_text(json.dumps({"sizes": results, "bytes_by_rank": shares}))

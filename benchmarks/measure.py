@@ -1,6 +1,7 @@
 """What the benchmark's processes share."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -25,3 +26,21 @@ def reset_peak() -> None:
 
 def report(path: str, **figures: Any) -> None:
     Path(path).write_text(json.dumps(figures))
+
+
+def snapshot_dir(run: Path) -> Path:
+    return Path("/dev/shm", f"bench-{run.parent.name}")
+
+
+def drop_from_cache(folder: Path) -> None:
+    os.sync()  # only clean pages can be dropped
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_into_cache(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass

@@ -165,7 +165,7 @@ class Saver:
 
         # Rotate: delete what the retention no longer keeps. On several disks, `poll` does this once all have committed.
         def rotate() -> None:
-            self._rotations[request.run].rotate(request.retention, request.target.name)
+            self._rotations[request.run].rotate(request.retention, request.step)
             store.update_resume_note()
 
         # Only the main thread reads from a device. Any other write goes to a thread, where it can time out.

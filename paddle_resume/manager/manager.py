@@ -286,10 +286,12 @@ class Rotation:
 
     def __init__(self, store: FolderStore) -> None:
         self._store = store.own_folder()
-        self._retention = Retention()
+        self._retention, self._highest = Retention(), -1
 
-    def rotate(self, retention: Retention, saved: str) -> None:
-        """Rotate after the commit of the checkpoint `saved`."""
-        self._store.unlisted = self._store.unlisted - {saved} if retention == self._retention else set()
-        self._retention = retention
+    def rotate(self, retention: Retention, step: int) -> None:
+        """Rotate after the commit of a step. Other rules, or a step that was saved before, may change what stays."""
+        is_again = step <= self._highest or names.checkpoint_name(step) in self._store.unlisted
+        if is_again or retention != self._retention:
+            self._store.unlisted.clear()
         self._store.unlisted |= CheckpointManager(self._store).rotate(retention)
+        self._retention, self._highest = retention, max(step, self._highest)

@@ -1,12 +1,20 @@
 """Retention rules that combine, by themselves and in paddle-resume prune."""
 
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_resume import CheckpointError
+from paddle_resume import CheckpointError, formats
 from paddle_resume.core.manifest import Metric
 from paddle_resume.manager import Retention
+from paddle_resume.manager.manager import CheckpointManager, Rotation
+from paddle_resume.storage import FolderStore
+from paddle_resume.storage.commit import wait_for_deletions
 from tests.kit.command import ok, run, save
 from tests.kit.stores import described
 
@@ -31,6 +39,38 @@ def test_rotating_after_each_save_leaves_what_any_one_rule_keeps(history, limit,
     scores = [(-value if greater else value, at, step) for at, (step, value) in enumerate(history) if value is not None]
     expected |= {score[2] for score in scores if sum(other < score for other in scores) < best}
     assert {each.step for each in held} == expected
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(
+    st.lists(st.sampled_from([1, 1, 1, 2, 0, -3]), min_size=6, max_size=12),
+    st.integers(0, 3),
+    st.integers(1, 3),
+    st.integers(0, 2),
+)
+def test_not_reading_what_stays_for_good_deletes_the_same(strides, limit, every, best):
+    rules = Retention.from_options(limit, keep_every=every, keep_best=best)
+    with tempfile.TemporaryDirectory() as folder:
+        quick, thorough = FolderStore(Path(folder, "quick")), FolderStore(Path(folder, "thorough"))
+        rotation = Rotation(quick)
+        for sequence, step in enumerate(itertools.accumulate(strides, initial=40), 1):
+            for store in (quick, thorough):
+                save(store.location, step, sequence=sequence, metric=Metric("m", sequence * 5 % 17))
+            rotation.rotate(rules, step)
+            CheckpointManager(thorough).rotate(rules)
+            wait_for_deletions()
+            assert sorted(os.listdir(quick.location)) == sorted(os.listdir(thorough.location))
+
+
+def test_a_rotation_reads_only_the_last_few_of_many_kept_checkpoints(tmp_path, monkeypatch):
+    rotation, rules, read = Rotation(FolderStore(tmp_path)), Retention.from_options(2, keep_every=1), []
+    for step in range(1, 21):
+        save(tmp_path, step)
+    rotation.rotate(rules, 20)
+    save(tmp_path, 21)
+    monkeypatch.setattr(formats, "describe", lambda path, real=formats.describe: read.append(path.name) or real(path))
+    rotation.rotate(rules, 21)
+    assert sorted(read) == [f"checkpoint-{step}" for step in range(18, 22)]
 
 
 def test_a_pinned_checkpoint_that_another_rule_keeps_takes_no_place_within_the_limit():
