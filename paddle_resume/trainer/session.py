@@ -163,8 +163,8 @@ class TrainSession:
         """Keep the mirror going, and take a snapshot if one is due."""
         self._mirroring.after_step()
         trainer, step = self._trainer, self._trainer.state.global_step
-        goes_on = self._steering and self._steering.is_between_steps and not trainer.control.should_training_stop
-        if goes_on and self._snapshots.is_due(step):
+        is_between_steps = self._steering is not None and self._steering.is_between_steps
+        if is_between_steps and not trainer.control.should_training_stop and self._snapshots.is_due(step):
             self._snapshots.take(self._io, step, *self._capture())
 
     # Resuming.
