@@ -158,7 +158,7 @@ class IndexedSource(Source):
                 positions = order.positions(start, self._batching)
                 after = replace(cursor, samples=min(start + width, order.size), batches=cursor.batches + batch + 1)
                 seeds = [rng.mix(self._seed, cursor.epoch, position) for position in positions]
-                yield Job([order.index(position) for position in positions], seeds), after
+                yield Job(order.indices(positions), seeds), after
         else:
             for indices, after in self._unknown.batches(cursor):
                 yield self._seed_job(cursor.epoch, indices, after.samples // self._batching.world_size), after

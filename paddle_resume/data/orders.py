@@ -5,6 +5,7 @@ Checkpoints hold an order as its `kind` and its fields, so those names are keys 
 
 import struct
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from paddle_resume.data.cursor import Batching
 
 _ROUNDS = 8
+_TABLE_BITS = 14  # enough for 2**28 samples; larger tables would delay an epoch's first batch
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Order:
     # If set, the last global batch is filled from the epoch's start, or dropped, whatever the sampler would do.
     whole_steps: bool = field(default=False, kw_only=True)
 
-    def index(self, position: int) -> int:
-        """Return the index of the sample at a position. Positions past the end wrap around."""
+    def indices(self, positions: range) -> list[int]:
+        """Return the index of the sample at each position. Positions past the end wrap around."""
         raise NotImplementedError
 
     def count(self, start: int, batching: Batching) -> int:
@@ -85,19 +87,36 @@ class DefaultOrder(Order):
     def _key(self) -> int:
         return xxhash.xxh3_64_intdigest(f"{self.seed} {self.epoch}".encode())
 
-    def index(self, position: int) -> int:
+    @property
+    def _half(self) -> int:
+        """The number of bits in each half of a value."""
+        return max(((self.size - 1).bit_length() + 1) // 2, 3)
+
+    def _compute_noise(self, turn: int, halves: Iterable[int]) -> NDArray[np.uint64]:
+        key, mask = self._key, (1 << self._half) - 1
+        hashes = (xxhash.xxh3_64_intdigest(struct.pack("<QQ", turn, each), key) for each in halves)
+        return np.array([each >> 32 & mask for each in hashes], np.uint64)
+
+    @cached_property
+    def _tables(self) -> list[NDArray[np.uint64]]:
+        """Each round's noise for every value of a half, or nothing if a half has too many values."""
+        if self._half > _TABLE_BITS:
+            return []
+        return [self._compute_noise(turn, range(1 << self._half)) for turn in range(_ROUNDS)]
+
+    def indices(self, positions: range) -> list[int]:
         # A Feistel network permutes a power of four. Applying it until the value is in range permutes the range.
-        half = max(((self.size - 1).bit_length() + 1) // 2, 3)
-        mask = (1 << half) - 1
-        value = position % self.size
-        while True:
-            left, right = value >> half, value & mask
+        size, base, tables = np.uint64(self.size), np.uint64(1 << self._half), self._tables
+        values = np.arange(positions.start, positions.stop, dtype=np.uint64) % size
+        pending = np.arange(len(values))
+        while len(pending):
+            left, right = np.divmod(values[pending], base)
             for turn in range(_ROUNDS):
-                noise = xxhash.xxh3_64_intdigest(struct.pack("<QQ", turn, right), self._key)
-                left, right = right, left ^ (noise >> 32 & mask)
-            value = left << half | right
-            if value < self.size:
-                return value
+                left, right = right, left ^ (tables[turn][right] if tables else self._compute_noise(turn, right))
+            values[pending] = permuted = left * base + right
+            pending = pending[permuted >= size]
+        indices: list[int] = values.tolist()
+        return indices
 
     def refit(self, start: int, batching: Batching) -> Order:
         return self
@@ -118,8 +137,8 @@ class PaddleOrder(Order):
             np.random.RandomState(self.shuffle_seed).shuffle(indices)
         return indices
 
-    def index(self, position: int) -> int:
-        return int(self._indices[position % self.size])
+    def indices(self, positions: range) -> list[int]:
+        return [int(self._indices[position % self.size]) for position in positions]
 
     def for_ranks(self, world_size: int, length: int) -> Order:
         return replace(self, size=-(-length // world_size) * world_size)
@@ -147,8 +166,8 @@ class DrawnOrder(Order):
     def _indices(self) -> NDArray[np.int64]:
         return self.shuffled()[0]
 
-    def index(self, position: int) -> int:
-        return int(self._indices[position % self.size])
+    def indices(self, positions: range) -> list[int]:
+        return [int(self._indices[position % self.size]) for position in positions]
 
 
 @dataclass(frozen=True)
@@ -158,8 +177,8 @@ class PretrainingOrder(Order):
     kind = "pretraining"
     first: int
 
-    def index(self, position: int) -> int:
-        return self.first + position % self.size
+    def indices(self, positions: range) -> list[int]:
+        return [self.first + position % self.size for position in positions]
 
     def _deal_short_batch(self, start: int, batching: Batching) -> range:
         # That sampler gives every rank the whole of a short batch.

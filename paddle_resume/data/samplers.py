@@ -42,7 +42,7 @@ class DefaultSampler(paddle.io.BatchSampler):
         order = self.order()
         self.epoch += 1
         for batch in range(len(self)):
-            yield [order.index(position) for position in order.positions(batch * self.batching.width, self.batching)]
+            yield order.indices(order.positions(batch * self.batching.width, self.batching))
 
 
 class StockSettings(msgspec.Struct, frozen=True):

@@ -23,12 +23,12 @@ def batches_of(order, start, batching):
     """For each batch, the samples of each rank."""
     ranks = [replace(batching, rank=rank) for rank in range(batching.world_size)]
     starts = [start + batch * batching.width for batch in range(order.count(start, batching))]
-    return [[list(map(order.index, order.positions(at, rank))) for rank in ranks] for at in starts]
+    return [[order.indices(order.positions(at, rank)) for rank in ranks] for at in starts]
 
 
 @given(ORDERS, st.lists(st.tuples(BATCHINGS, st.integers(0, 2)), max_size=3), BATCHINGS)
 def test_each_sample_reaches_a_step_once(order, hops, last):
-    everything, seen, start = [order.index(position) for position in range(order.size)], [], 0
+    everything, seen, start = order.indices(range(order.size)), [], 0
     for batching, steps in hops:
         order = rebuild_order(order.refit(start, batching).describe())
         steps = min(steps, (order.size - start) // batching.global_batch)

@@ -25,7 +25,7 @@ def test_a_known_order_gives_the_samplers_batches(data, length, size, ranks, shu
     for sampler in samplers:
         order, batching = rebuild_order(find_order(sampler).describe()), find_batching(sampler, Batching(1))
         starts = [batch * size * ranks for batch in range(order.count(0, batching))]
-        assert [list(map(order.index, order.positions(start, batching))) for start in starts] == list(sampler)
+        assert [order.indices(order.positions(start, batching)) for start in starts] == list(sampler)
 
 
 def test_a_subclass_that_iterates_in_its_own_way_is_not_known():
