@@ -157,7 +157,7 @@ class IndexedSource(Source):
                 start = cursor.samples + batch * width
                 positions = order.positions(start, self._batching)
                 after = replace(cursor, samples=min(start + width, order.size), batches=cursor.batches + batch + 1)
-                seeds = [rng.mix(self._seed, cursor.epoch, position) for position in positions]
+                seeds = rng.mix_each(self._seed, cursor.epoch, last=positions)
                 yield Job(order.indices(positions), seeds), after
         else:
             for indices, after in self._unknown.batches(cursor):
@@ -175,7 +175,7 @@ class IndexedSource(Source):
     def _seed_job(self, epoch: int, indices: Any, stop: int) -> Job:
         """Make a job of an unknown sampler's indices. `stop` counts this rank's samples up to the end of them."""
         rank = self._batching.rank
-        return Job(indices, [rng.mix(self._seed, epoch, rank, count) for count in range(stop - len(indices), stop)])
+        return Job(indices, rng.mix_each(self._seed, epoch, rank, last=range(stop - len(indices), stop)))
 
 
 class _Reader(paddle.io.Dataset):
@@ -190,7 +190,7 @@ class _Reader(paddle.io.Dataset):
     def __getitem__(self, job: Job | None) -> Result:
         prepare, self.prepare = self.prepare, None
         # Only the main process shares its generators with the model.
-        with contextlib.nullcontext() if self._loader.num_workers else rng.PrivateGenerators():
+        with contextlib.nullcontext() if self._loader.num_workers else rng.undoing_draws():
             repeats = prepare is None or prepare()
             if job is None:
                 return Result(repeats=repeats)
@@ -262,8 +262,6 @@ class _Reader(paddle.io.Dataset):
         return collate(self._loader, self._read_samples(job), sum(job.seeds))
 
     def _read_samples(self, job: Job) -> list[Any]:
-        samples = []
-        for index, seed in zip(*job, strict=True):
-            rng.seed_all(seed)
-            samples.append(self._loader.dataset[index])
-        return samples
+        # No seeding can be skipped: only a read shows whether a sample draws, and a second read may have side effects.
+        dataset = self._loader.dataset
+        return [dataset[index] for index, _ in zip(job.indices, rng.seed_in_turn(job.seeds), strict=True)]

@@ -137,7 +137,7 @@ class StreamSource(Source):
                 yield Result()
             for samples, changes in self._take_samples(reader, cursor.order[_POSITIONS][worker]):
                 make_batch = partial(collate, self._loader, samples, rng.mix(seed, reader.count, rank))
-                with rng.PrivateGenerators():
+                with rng.undoing_draws():
                     batch, _, after = self._collator.track(make_batch)
                 yield Result(batch, (worker, changes | {"collator": after}))
         except CheckpointError as error:

@@ -4,11 +4,12 @@ Those are Python's, numpy's, Paddle's on the CPU and on the device, and the stre
 trackers. After a change of layout, `resume_streams` decides which streams a rank keeps and which it derives anew.
 """
 
+import contextlib
 import ctypes
 import functools
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,12 @@ _WORDS = 312  # in a std::mt19937_64, whose position follows them in memory
 def mix(*parts: int | str) -> int:
     """Return a 63-bit seed that depends on all of `parts`."""
     return xxhash.xxh3_64_intdigest(" ".join(map(str, parts)).encode()) >> 1
+
+
+def mix_each(*parts: int | str, last: Iterable[int]) -> list[int]:
+    """Return `mix(*parts, number)` for each number in `last`, spelling out `parts` only once."""
+    start = " ".join(map(str, parts))
+    return [xxhash.xxh3_64_intdigest(f"{start} {number}".encode()) >> 1 for number in last]
 
 
 def digest(states: object) -> int:
@@ -100,11 +107,21 @@ def restore(states: Mapping[str, Any]) -> None:
 
 def seed_all(seed: int) -> None:
     """Seed the global generators. `paddle.seed` would reset those of the other devices too."""
-    random.seed(seed)
-    # With the same words, Python and numpy would give the same stream.
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
-    for generator in _paddle_generators().values():
-        generator.manual_seed(seed)
+    next(seed_in_turn([seed]))
+
+
+def seed_in_turn(seeds: Iterable[int]) -> Iterator[None]:
+    """Seed the global generators with the next of `seeds` at each iteration, looking the generators up only once."""
+    generators = _paddle_generators().values()
+    # The third word is there because Python and numpy would give the same stream for the same words.
+    words = np.ones(3, np.int64)
+    for seed in seeds:
+        random.seed(seed)
+        words[0], words[1] = seed & 0xFFFFFFFF, seed >> 32
+        np.random.seed(words)
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
 
 
 class GlobalState:
@@ -122,7 +139,9 @@ class GlobalState:
     def apply(self) -> None:
         """Set the generators to these states."""
         random.setstate(self._states["python"])
-        np.random.set_state(self._states["numpy"])
+        state = self._states["numpy"]
+        # numpy copies the key word by word, which is several times faster from a list. Only MT19937 gives a tuple.
+        np.random.set_state((state[0], state[1].tolist(), *state[2:]) if isinstance(state, tuple) else state)
         for name, generator in self._paddle.items():
             generator.set_state(self._states[name])
 
@@ -137,6 +156,16 @@ class GlobalState:
             kind, key, *rest = states["numpy"]
             states["numpy"] = (kind, key.tobytes(), *rest)
         return {name for name in mine if mine[name] != theirs.get(name)}
+
+
+@contextlib.contextmanager
+def undoing_draws() -> Iterator[None]:
+    """Put the global generators back as they were when the block ends."""
+    outside = GlobalState()
+    try:
+        yield
+    finally:
+        outside.apply()
 
 
 class PrivateGenerators:

@@ -5,6 +5,7 @@ The numbers in this file are those of format 1. Never compute them again to make
 
 import hashlib
 import random
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -126,11 +127,19 @@ def test_each_sample_is_read_once(habit):
     assert dataset.reads == [row[0] for batch in batches for row in batch[:-1]]
 
 
-def test_reading_leaves_the_generators_of_training_as_they_were():
+@pytest.mark.parametrize("fails", [False, True])
+def test_reading_leaves_the_generators_of_training_as_they_were(fails):
+    def read():
+        dataset = Drawing(20)
+        if fails:
+            dataset.draws = lambda index, reads: 1 / (7 - reads)
+        with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+            read_epochs(open_loader(dataset, Batching(4)))
+
     def draw_around(read):
         random.seed(1), np.random.seed(1), paddle.seed(1)
         before = [draw() for draw in DRAWS.values()]
         read()
         return before + [draw() for draw in DRAWS.values()]
 
-    assert draw_around(lambda: read_epochs(open_loader(Drawing(20), Batching(4)))) == draw_around(lambda: None)
+    assert draw_around(read) == draw_around(lambda: None)
