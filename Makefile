@@ -65,6 +65,7 @@ bench: $(VENV)/.installed .venv-paddleformers/.installed
 
 bench-growth: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.loader
 
 bench-streams: .venv-paddleformers/.installed
 	.venv-paddleformers/bin/python -m benchmarks.streams
