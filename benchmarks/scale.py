@@ -1,21 +1,27 @@
-"""The planner alone on very large jobs, and a real move from 2 ranks to 4. See docs/performance.md."""
+"""The planning and the metadata of very large jobs, and a real move from 2 ranks to 4. See docs/performance.md."""
 
 import argparse
 import json
 import sys
 import tempfile
 import time
-from collections import defaultdict
+import tracemalloc
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from giants import Job, pieces
 
 from paddle_resume.core import manifest, names
-from paddle_resume.core.geometry import plan_transfers
 from paddle_resume.core.layout import Layout
+from paddle_resume.core.listings import Bundle, Census, bundle_pieces, checker_of, decode_listings, encode_bundle
 from paddle_resume.core.pieces import Piece, drop_expert_rank
-from paddle_resume.core.writes import Bundle, bundle_pieces, decode_listings, encode_bundle, plan_writes
+from paddle_resume.core.reads import SavedTensors
+from paddle_resume.core.table import Stored
+from paddle_resume.core.writes import plan_writes
+from paddle_resume.formats.checkpoint import Checkpoint
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "llm_examples"))
@@ -31,69 +37,116 @@ JOBS = [
 MOVED = ["stage 1", "split_param", "stage 3", "tensor"]
 
 
+class Sent(NamedTuple):
+    """The encoded listings that the ranks of a job send: for a save, and for a load of weights and optimizer."""
+
+    held: list[list[bytes]]
+    needed: dict[str, list[list[bytes]]]
+
+
+class Cost(NamedTuple):
+    """The CPU time of some work, and the megabytes that its result holds and that it takes at its peak."""
+
+    seconds: float
+    held: float
+    peak: float
+
+
+def _cost(work: Callable[[], object]) -> Cost:
+    started = time.process_time()
+    work()
+    seconds = time.process_time() - started
+    tracemalloc.start()  # This slows the work down, so it gets a run of its own.
+    result = work()
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    del result
+    return Cost(seconds, held / 1e6, peak / 1e6)
+
+
 def _encoded(held: list[Piece]) -> list[bytes]:
     return [encode_bundle(bundle) for bundle in bundle_pieces(held, [piece.nbytes < 1 << 16 for piece in held])[0]]
 
 
-def _stored(everyones: list[list[Bundle]]) -> list[manifest.Stored]:
-    """Each distinct piece, in the file of its first holder. Which holder writes it does not change the count."""
-    holders: dict[Bundle, int] = {}
+def _encoded_wholes(held: list[Piece], section: str) -> list[bytes]:
+    wholes = [piece.whole() for piece in held if piece.section == section]
+    return [encode_bundle(bundle) for bundle in bundle_pieces(wholes, [False] * len(wholes))[0]]
+
+
+def _sent_by(job: Job) -> Sent:
+    sent = Sent([], {"model": [], "optimizer": []})
+    for held in (pieces(job, rank) for rank in range(job.ranks)):
+        sent.held.append(_encoded(held))
+        for section, listings in sent.needed.items():
+            listings.append(_encoded_wholes(held, section))
+    return sent
+
+
+def _plan(own: list[Piece], sent: Sent, rank: int) -> object:
+    """Do what `Planner.plan` does before a first save, without the exchange."""
+    sent.held[rank] = _encoded(own)
+    return plan_writes(decode_listings(sent.held), rank)
+
+
+def _look_up(folder: Path, own: list[Piece], sent: Sent, rank: int) -> tuple[object, set[str]]:
+    """Do what a load does with the metadata, without the exchanges. Return what it keeps, and the files to open."""
+    checkpoint = Checkpoint(folder)
+    table = checkpoint.table
+
+    def is_checked(name: str) -> bool:
+        return checker_of(name, len(sent.held)) == rank
+
+    # These are the steps of `Fitting.fit`, which needs a live model.
+    checked = SavedTensors(piece for name in filter(is_checked, table.runs) for piece in table.samples(name))
+    weights, needed = (set(table.names("model")), set(table.keys("model"))), list[Piece]()
+    for section, listings in sent.needed.items():
+        listings[rank] = _encoded_wholes(own, section)
+        needed += Census(decode_listings(listings)).pieces(is_checked)
+        assert not checked.misfit(needed, section)
+    saved_as = cache(lambda name: SavedTensors(table.samples(name)))
+    sources = [saved_as(piece.name).source(drop_expert_rank(piece, set())) for piece in own]
+    ordered = sorted(filter(None, sources), key=checkpoint.position)
+    assert len(ordered) == len(own)
+    assert not any(map(checkpoint.own_copies, ordered))
+    files = {stretch.file for piece in ordered for stretch in checkpoint.stretches(piece)}
+    return (checkpoint, checkpoint.pieces("state"), checked, weights, saved_as, ordered), files
+
+
+def _write_manifest(folder: Path, sent: Sent) -> tuple[int, int, int]:
+    """Put each distinct piece in the file of its first holder. Count the pieces held and written, and the files."""
+    everyones = decode_listings(sent.held)
+    census, holders, sizes, stored = Census(everyones), dict[Bundle, int](), Counter[str](), dict[int, Stored]()
     for rank, listing in enumerate(everyones):
         for bundle in listing:
             holders.setdefault(bundle, rank)
-    files: dict[Piece, str] = {}
     for bundle, rank in holders.items():
-        name = names.tensor_file_name(bundle.pieces[0].section, rank, len(everyones))
-        for piece in bundle.pieces:
-            files.setdefault(drop_expert_rank(piece, set()), name)
-    sizes: dict[str, int] = defaultdict(int)
-    stored = []
-    for piece, name in files.items():
-        stored.append(manifest.Stored(piece, name, sizes[name]))
-        sizes[name] += piece.nbytes
-    return stored
-
-
-def _manifest(job: Job, stored: list[manifest.Stored]) -> bytes:
-    sizes = {each.file: each.offset + each.piece.nbytes for each in stored}
+        name = names.tensor_file_name(bundle.forms[0].section, rank, len(everyones))
+        for code in census.codes(bundle).tolist():
+            if code not in stored:
+                stored[code] = Stored(piece := census.piece(code), name, sizes[name])
+                sizes[name] += piece.nbytes
     files = {name: manifest.File(size, ("0" * 16,) * -(-size // manifest.BLOCK_SIZE)) for name, size in sizes.items()}
-    head: dict[str, Any] = {
-        "sequence": 1,
-        "global_step": 1,
-        "saved_at": "",
-        "optimizer": "AdamW",
-        "metadata": {},
-        "side_files": {},
-    }
-    return manifest.encode(manifest.Manifest(**head, layout=Layout(job.ranks), files=files, pieces=tuple(stored)))
+    head: dict[str, Any] = {"sequence": 1, "global_step": 1, "saved_at": "", "optimizer": "AdamW", "metadata": {}}
+    layout = Layout(len(everyones))
+    content = manifest.Manifest(**head, layout=layout, files=files, side_files={}, pieces=tuple(stored.values()))
+    (folder / names.MANIFEST).write_bytes(manifest.encode(content))
+    return sum(census.count(bundle) for listing in everyones for bundle in listing), len(stored), len(files)
 
 
-def _files_needed(stored: list[manifest.Stored], job: Job) -> int:
-    """By the middle rank of `job`, if no other rank passed it anything."""
-    saved = defaultdict(list)
-    for each in stored:
-        saved[each.piece.key].append(each)
-    needed = (drop_expert_rank(piece, set()) for piece in pieces(job, job.ranks // 2))
-    return len({each.file for piece in needed for each in saved[piece.key] if any(plan_transfers(each.piece, piece))})
-
-
-def planner_row(job: Job, other: Job) -> str:
-    encoded = [_encoded(pieces(job, rank)) for rank in range(job.ranks)]
-    own = pieces(job, 0)
-    started = time.perf_counter()
-    encoded[0] = _encoded(own)
-    everyones = decode_listings(encoded)
-    plan_writes(everyones, 0)
-    planning = time.perf_counter() - started
-
-    stored = _stored(everyones)
-    text = _manifest(job, stored)
-    started = time.perf_counter()
-    files = len(manifest.decode(text, Path()).files)
-    parsing = time.perf_counter() - started
-    held = sum(len(bundle.pieces) for listing in everyones for bundle in listing)
-    figures = f"{planning:.2f} | {held:,} | {len(stored):,} | {len(text) / 1e6:.0f} | {parsing:.2f}"
-    return f"| {job.model}, {job.ranks:,} ranks: {job} | {figures} | {_files_needed(stored, other):,} of {files:,} |"
+def planner_row(job: Job, other: Job, sent: dict[Job, Sent], folder: Path) -> str:
+    """Measure the middle rank. It resumes on either size, and the higher figures count."""
+    own = {each: (pieces(each, each.ranks // 2), sent[each], each.ranks // 2) for each in (job, other)}
+    plan = _cost(partial(_plan, *own[job]))
+    held, written, files = _write_manifest(folder, sent[job])
+    read = Cost(*map(max, *(_cost(partial(_look_up, folder, *each)) for each in own.values())))
+    size = (folder / names.MANIFEST).stat().st_size
+    figures = [
+        f"{job.model}, {job.ranks:,} ranks: {job}",
+        f"{held:,} | {written:,} | {plan.seconds:.2f} | {plan.peak:.0f}",
+        f"{size / 1e6:.0f} | {read.seconds:.2f} | {read.held:.0f} | {read.peak:.0f}",
+        f"{len(_look_up(folder, *own[other])[1]):,} of {files:,}",
+    ]
+    return f"| {' | '.join(figures)} |"
 
 
 def move_row(scratch: Path, layout: str) -> str:
@@ -116,15 +169,19 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=["planner", "move"], default=["planner", "move"])
     parser.add_argument("--output", type=Path, default="bench_output", help="for scratch files; needs 2 GB")
     options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
     if "planner" in options.parts:
-        print("| Job | Plan, s | Pieces held | Pieces written | Manifest, MB | Its parsing, s | Files for a rank |")
-        print("| --- " * 7 + "|")
-        for small, large in JOBS:
-            print(planner_row(small, large), planner_row(large, small), sep="\n", flush=True)
+        print("| Job | Pieces held | Pieces written | Plan, s | Its peak, MB | Manifest, MB ", end="")
+        print("| Look-up, s | Held, MB | Its peak, MB | Files for a rank |")
+        print("| --- " * 10 + "|")
+        for pair in JOBS:
+            sent = {job: _sent_by(job) for job in pair}
+            for job, other in (pair, pair[::-1]):
+                with tempfile.TemporaryDirectory(dir=options.output) as scratch:
+                    print(planner_row(job, other, sent, Path(scratch)), flush=True)
     if "move" in options.parts:
         print("\n| Move | Held, to the checkpoint | Read, to held | All reads, to the checkpoint | Memory, to held |")
         print("| --- " * 5 + "|")
-        options.output.mkdir(parents=True, exist_ok=True)
         for layout in MOVED:
             with tempfile.TemporaryDirectory(dir=options.output) as scratch:
                 print(move_row(Path(scratch).resolve(), layout), flush=True)

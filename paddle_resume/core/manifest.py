@@ -15,7 +15,8 @@ from paddle_resume.core import names
 from paddle_resume.core.geometry import first_coverage_fault
 from paddle_resume.core.history import History
 from paddle_resume.core.layout import Layout
-from paddle_resume.core.pieces import Piece
+from paddle_resume.core.table import Count as Count
+from paddle_resume.core.table import Stored as Stored
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, SaveError, read_failure
 
 FORMAT_VERSION = 1
@@ -23,7 +24,6 @@ MAX_MANIFEST_BYTES = 1 << 30
 MAX_NODES = 1 << 16
 BLOCK_SIZE = 4 << 20
 
-Count = Annotated[int, Meta(ge=0, le=2**62)]
 _CHECKSUM_LINE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",\n')
 
 
@@ -32,14 +32,6 @@ class File(Struct, frozen=True):
 
     size: Count
     xxh3: tuple[str, ...]
-
-
-class Stored(Struct, frozen=True):
-    """A piece, and the byte at which it starts in a file."""
-
-    piece: Piece
-    file: str
-    offset: Count
 
 
 class Metric(Struct, frozen=True):

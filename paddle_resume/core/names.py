@@ -71,3 +71,8 @@ def is_of_a_node(name: str) -> bool:
 def is_our_file(name: str) -> bool:
     """Return True if only this package writes a file of that name."""
     return bool(_OURS.fullmatch(name))
+
+
+def natural_key(name: object) -> list[str]:
+    """Return a sort key that puts layers.2 before layers.10."""
+    return [word.zfill(20) if index % 2 else word for index, word in enumerate(re.split("([0-9]+)", str(name)))]

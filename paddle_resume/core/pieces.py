@@ -5,11 +5,10 @@ rank's weight lies in the whole model, and makes the pieces of that weight and o
 """
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -20,6 +19,7 @@ Section = Literal["model", "optimizer", "state"]
 Shape = tuple[int, ...]
 Span = tuple[int, int]  # a start and a stop
 Bytes = NDArray[np.uint8]
+T = TypeVar("T")
 
 # Element types go by their safetensors names.
 ITEM_SIZES = {
@@ -269,18 +269,22 @@ def is_of_extra_model(piece: Piece) -> bool:
     return piece.section == "optimizer" and piece.name.startswith(EXTRA_MODEL)
 
 
+def form_of(piece: Piece) -> Piece:
+    """Return the piece without its name. A model's layers repeat a few such forms."""
+    return replace(piece, name="")
+
+
+class Numbering(dict[T, int]):
+    """A numbering gives each key the next number from 0 on when the key is first looked up."""
+
+    def __missing__(self, key: T) -> int:
+        self[key] = number = len(self)
+        return number
+
+
 def kind_of(piece: Piece) -> tuple[object, ...]:
     """Return a key for grouping pieces. Any layout spreads the pieces of one kind over ranks in the same way."""
     return piece.section, piece.expert is None, piece.span is None, not piece.boxes
-
-
-def find_ambiguous_experts(pieces: Iterable[Piece]) -> set[str]:
-    """Return the names that stand for different experts on different ranks."""
-    holders = defaultdict(set)
-    for piece in pieces:
-        if piece.expert is not None:
-            holders[piece.name].add(piece.expert)
-    return {name for name, experts in holders.items() if len(experts) > 1}
 
 
 def drop_expert_rank(piece: Piece, ambiguous: set[str]) -> Piece:

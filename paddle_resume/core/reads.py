@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from paddle_resume.core.names import natural_key
 from paddle_resume.core.pieces import FLOATS, MASTER, OWN_VALUE, TIED, Bytes, Key, Piece
 from paddle_resume.errors import listed
 
@@ -23,6 +24,14 @@ class Misfit:
     missing: list[Key]
     surplus: list[Key]
     changed: dict[Key, str]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Misfit"]) -> "Misfit":
+        """Return the differences that several ranks found, in an order that does not depend on who found which."""
+        missing = sorted((key for part in parts for key in part.missing), key=natural_key)
+        surplus = sorted((key for part in parts for key in part.surplus), key=natural_key)
+        changed = {key: change for part in parts for key, change in part.changed.items()}
+        return cls(missing, surplus, {key: changed[key] for key in sorted(changed, key=natural_key)})
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.surplus or self.changed)

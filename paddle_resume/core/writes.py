@@ -1,67 +1,20 @@
 """This module plans a save: which rank writes which piece.
 
-Each rank lists what it holds as bundles, so that ranks which hold the same pieces send them only once. From all the
-listings, each rank then works out its own share of the same plan.
+From the listings of all ranks, each rank works out its own share of the same plan.
 """
 
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-import msgspec
-from msgspec import Struct
+import numpy as np
 
 from paddle_resume.core.geometry import first_coverage_fault
-from paddle_resume.core.pieces import Piece, Section, drop_expert_rank, find_ambiguous_experts, kind_of
+from paddle_resume.core.listings import Bundle, Census, Codes, Listing, checker_of
+from paddle_resume.core.pieces import Piece, Section
 from paddle_resume.errors import SaveError
-
-
-class Bundle(Struct, frozen=True, eq=False):
-    """A bundle is a rank's pieces of one kind, which tend to be held by the same ranks."""
-
-    pieces: tuple[Piece, ...]
-    nbytes: int
-    may_drift: bool  # the pieces look replicated, but nothing keeps the replicas equal
-
-    @property
-    def of_experts(self) -> bool:
-        return self.pieces[0].expert is not None
-
-
-Listing = Sequence[Bundle]
-
-
-def bundle_pieces(pieces: Sequence[Piece], may_drift: Sequence[bool]) -> tuple[list[Bundle], list[int]]:
-    """Return a rank's listing, and the index in `pieces` of each piece in it. Pieces that may drift come first."""
-    groups = defaultdict(list)
-    for position, (piece, drifts) in enumerate(zip(pieces, may_drift, strict=True)):
-        groups[not drifts, kind_of(piece)].append(position)
-    ordered = sorted(groups.items())
-    listing = []
-    for (is_stable, _), positions in ordered:
-        members = tuple(pieces[at] for at in positions)
-        listing.append(Bundle(members, sum(piece.nbytes for piece in members), not is_stable))
-    return listing, [at for _, positions in ordered for at in positions]
-
-
-def encode_bundle(bundle: Bundle) -> bytes:
-    # Compress it, since a gather pads every rank's message to the longest.
-    return zlib.compress(msgspec.msgpack.encode(bundle), 1)
-
-
-def decode_listings(encoded: Sequence[Sequence[bytes]]) -> list[list[Bundle]]:
-    """Return every rank's listing, given its encoded bundles. Equal bundles become one object."""
-    decoded = cache(lambda blob: msgspec.msgpack.decode(zlib.decompress(blob), type=Bundle))
-    return [list(map(decoded, blobs)) for blobs in encoded]
-
-
-def distinct_pieces(listings: Iterable[Listing]) -> list[Piece]:
-    """Return each piece in the listings once."""
-    bundles = dict.fromkeys(bundle for listing in listings for bundle in listing)
-    return list(dict.fromkeys(piece for bundle in bundles for piece in bundle.pieces))
 
 
 class Site(NamedTuple):
@@ -94,83 +47,71 @@ def plan_writes(listings: Sequence[Listing], rank: int, node: Collection[int] | 
     `node` lists the ranks that share this rank's disk. If it is given, those ranks write all that they hold, even what
     other nodes have too. Each rank checks the coverage of only some tensors, so all must stop if one raises.
     """
+    census = Census(listings)
+    _check_coverage(census, rank, len(listings))
     starts: dict[Bundle, dict[int, int]] = defaultdict(dict)  # for each holder, where in its listing the bundle starts
     for holder, listing in enumerate(listings):
         start = 0
         for bundle in listing:
             starts[bundle][holder] = start
-            start += len(bundle.pieces)
-    stored = _as_stored(starts)
-    _check_coverage(stored.values(), rank, len(listings))
-
-    # With sharding, nearly all bundles have one holder, and other ranks need only their size.
+            start += census.count(bundle)
     share, loads = Share(), [0] * len(listings)
-    if node is not None:
-        share.totals.update(piece.section for piece in {piece for pieces in stored.values() for piece in pieces})
-    repeated = _repeated(stored.values())
-    occurrences: dict[Piece, dict[Bundle, int]] = defaultdict(dict)  # a piece's index in each of its bundles
-    for bundle, pieces in stored.items():
-        if len(starts[bundle]) == 1 and repeated.isdisjoint(pieces):
-            loads[next(iter(starts[bundle]))] += bundle.nbytes
-            if rank in starts[bundle]:
-                share.writes.update(enumerate(pieces, starts[bundle][rank]))
-        else:
-            for index, piece in enumerate(pieces):
-                occurrences[piece][bundle] = index
+    sizes = np.array([form.nbytes for form in census.forms], np.int64)
+    repeated = _find_repeated(census, None if node is None else share.totals)
 
-    def site(piece: Piece, holder: int) -> Site:
-        bundle = next(bundle for bundle in occurrences[piece] if holder in starts[bundle])
-        return Site(holder, starts[bundle][holder] + occurrences[piece][bundle])
+    # With sharding, nearly all pieces have one holder, and other ranks need only their size.
+    occurrences: dict[int, dict[Bundle, int]] = defaultdict(dict)  # by a piece's code, its index in each of its bundles
+    for bundle, holders in starts.items():
+        codes = census.codes(bundle)
+        is_shared = (repeated[repeated.searchsorted(codes)] == codes) | (len(holders) > 1)
+        for index, code in zip(np.flatnonzero(is_shared).tolist(), codes[is_shared].tolist(), strict=True):
+            occurrences[code][bundle] = index
+        loads[next(iter(holders))] += int(sizes[codes[~is_shared] % len(sizes)].sum())
+        for index in np.flatnonzero(~is_shared).tolist() if rank in holders else ():
+            share.writes[holders[rank] + index] = census.piece(int(codes[index]))
 
-    replicas = []
-    for piece, bundles in occurrences.items():
-        holders = (
-            starts[next(iter(bundles))] if len(bundles) == 1 else {at: 0 for each in bundles for at in starts[each]}
-        )
-        if len(holders) > 1:
-            replicas.append((piece.nbytes, piece, holders))
-            continue
-        loads[next(iter(holders))] += piece.nbytes
-        if rank in holders:
-            share.writes[site(piece, rank).position] = piece
+    def site(code: int, holder: int) -> Site:
+        bundle = next(bundle for bundle in occurrences[code] if holder in starts[bundle])
+        return Site(holder, starts[bundle][holder] + occurrences[code][bundle])
+
+    @cache
+    def holders_of(*bundles: Bundle) -> tuple[Collection[int], list[int]]:
+        """Return the ranks that hold any of these bundles, and those of them that may write for this rank's disk."""
+        holders = dict.fromkeys(holder for bundle in bundles for holder in starts[bundle])
+        return holders, list(holders) if node is None else [holder for holder in sorted(node) if holder in holders]
+
     # The large ones go first, so that the small ones even things out.
-    for size, piece, holders in sorted(replicas, key=lambda replica: -replica[0]):
-        if not (candidates := holders if node is None else [holder for holder in sorted(node) if holder in holders]):
+    size_of = sizes.tolist()
+    for code in sorted(occurrences, key=lambda code: -size_of[code % len(size_of)]):
+        ranks, candidates = holders_of(*occurrences[code])
+        if not candidates:
             continue
         writer = min(candidates, key=loads.__getitem__)
-        loads[writer] += size
-        if rank in holders and all(bundle.may_drift for bundle in occurrences[piece]):
-            share.compares[site(piece, rank).position] = Comparison(
-                piece, site(piece, min(holders)), site(piece, writer)
-            )
+        loads[writer] += size_of[code % len(size_of)]
+        if rank in ranks and len(ranks) > 1 and all(bundle.may_drift for bundle in occurrences[code]):
+            comparison = Comparison(census.piece(code), site(code, min(ranks)), site(code, writer))
+            share.compares[site(code, rank).position] = comparison
         elif rank == writer:
-            share.writes[site(piece, rank).position] = piece
+            share.writes[site(code, rank).position] = census.piece(code)
     return share
 
 
-def _as_stored(bundles: Collection[Bundle]) -> dict[Bundle, Sequence[Piece]]:
-    """Return each bundle's pieces as a checkpoint names them, without needless expert ranks."""
-    ambiguous = find_ambiguous_experts(piece for bundle in bundles if bundle.of_experts for piece in bundle.pieces)
-    return {
-        bundle: [drop_expert_rank(piece, ambiguous) for piece in bundle.pieces] if bundle.of_experts else bundle.pieces
-        for bundle in bundles
-    }
+def _find_repeated(census: Census, totals: Counter[Section] | None) -> Codes:
+    """Return the codes that are listed more than once, in order, and add the distinct pieces to `totals`."""
+    codes = census.sorted_codes()
+    repeats = codes[1:][codes[1:] == codes[:-1]]
+    if totals is not None:
+        forms = len(census.forms)
+        listed, again = (np.bincount(each % max(forms, 1), minlength=forms) for each in (codes, repeats))
+        for form, count in zip(census.forms, (listed - again).tolist(), strict=True):
+            totals[form.section] += count
+    # The last one is no piece's code. It keeps a search within the array.
+    return np.append(repeats, np.iinfo(np.int64).max)
 
 
-def _repeated(groups: Iterable[Sequence[Piece]]) -> set[Piece]:
-    """Return the pieces that occur in more than one group."""
-    seen: set[Piece] = set()
-    repeated: set[Piece] = set()
-    for pieces in groups:
-        repeated |= seen.intersection(pieces)
-        seen.update(pieces)
-    return repeated
-
-
-def _check_coverage(groups: Collection[Sequence[Piece]], rank: int, world_size: int) -> None:
-    """Raise SaveError if a tensor in this rank's portion of the names is not covered exactly once."""
-    names = set(sorted({piece.name for pieces in groups for piece in pieces})[rank::world_size])
-    if fault := first_coverage_fault({piece: None for pieces in groups for piece in pieces if piece.name in names}):
+def _check_coverage(census: Census, rank: int, world_size: int) -> None:
+    """Raise SaveError if a tensor that this rank checks is not covered exactly once."""
+    if fault := first_coverage_fault(census.pieces(lambda name: checker_of(name, world_size) == rank)):
         raise SaveError(
             f"Cannot save: {fault}. Every rank must build the same model and optimizer, and pass them as Fleet "
             "wrapped them."

@@ -1,27 +1,31 @@
-"""This module matches a run's tensors with a checkpoint's, and refuses the load if they do not fit."""
+"""This module matches a run's tensors with a checkpoint's, and refuses the load if they do not fit.
+
+A rank looks up the tensors that it holds. Whether the whole model fits is checked by all ranks, each for some names.
+"""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import paddle
 from msgspec.structs import replace
 
+from paddle_resume.core.listings import Census, bundle_pieces, checker_of
 from paddle_resume.core.pieces import (
+    EXTRA_MODEL,
     ITEM_SIZES,
     TIED,
     Key,
     Piece,
     Place,
     drop_expert_rank,
-    find_ambiguous_experts,
     is_of_extra_model,
 )
 from paddle_resume.core.reads import Misfit, SavedTensors, are_far_apart, convert_floats, is_master
-from paddle_resume.core.writes import bundle_pieces, distinct_pieces
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine.planner import gather_listings
 from paddle_resume.engine.reading import Source
@@ -38,10 +42,13 @@ _FUSION_ADVICE = "If these parameters have never had a gradient, resume without 
 _LENIENT_ADVICE = "To go on without the tensors that do not match, pass --ignore_unmatched_tensors true (strict=False)."
 
 
-def needed_by_all(lives: Iterable[LiveTensor]) -> list[Piece]:
-    """Return the whole tensors of which any rank holds a piece. Call on all ranks."""
-    wholes = [live.piece.whole() for live in lives]
-    return distinct_pieces(gather_listings(bundle_pieces(wholes, [False] * len(wholes))[0]))
+def _is_checked_here(name: str) -> bool:
+    return checker_of(name, ranks.world_size()) == ranks.rank()
+
+
+def _misfit_of_all(saved: SavedTensors, needed: list[Piece], section: str) -> Misfit:
+    """Return what all ranks find among the names that they check. Call on all ranks."""
+    return Misfit.joined(ranks.gathered(lambda: saved.misfit(needed, section)))
 
 
 def _refusal(path: Path, what: str, lines: list[str], advice: str) -> IncompatibleCheckpointError:
@@ -77,8 +84,10 @@ class Fitting:
         self._state = state
         self._checkpoint = checkpoint
         self._strict = strict
-        pieces = checkpoint.pieces("model") + checkpoint.pieces("optimizer")
-        self._saved = SavedTensors(piece for piece in pieces if not is_of_extra_model(piece))
+        table = checkpoint.table
+        self._saved_as = cache(lambda name: SavedTensors(table.samples(name)))
+        self._checked = [piece for name in filter(_is_checked_here, table.runs) for piece in table.samples(name)]
+        self._saved = SavedTensors(piece for piece in self._checked if not is_of_extra_model(piece))
         self._ambiguous: set[str] = set()
 
     def _place_of(self, name: str, tensor: paddle.Tensor) -> Place:
@@ -93,19 +102,31 @@ class Fitting:
     def _identified(self, piece: Piece) -> Piece:
         return drop_expert_rank(piece, self._ambiguous)
 
+    def _source(self, needed: Piece) -> Piece | None:
+        return self._saved_as(needed.name).source(self._identified(needed))
+
+    def _has_state(self, weight: Piece) -> bool:
+        return self._saved_as(weight.name).has_state(self._identified(weight))
+
+    def _needed(self, lives: Iterable[LiveTensor], *, are_weights: bool) -> list[Piece]:
+        """Return the whole tensors that any rank needs, of the names that this rank checks. Call on all ranks."""
+        wholes = [live.piece.whole() for live in lives]
+        census = Census(gather_listings(bundle_pieces(wholes, [False] * len(wholes))[0]), self._ambiguous)
+        if are_weights:
+            self._ambiguous |= census.ambiguous
+        return [self._identified(piece) for piece in census.pieces(_is_checked_here)]
+
     def fit(self, *, weights_only: bool, omitted: Container[str] = ()) -> Fit:
         """Match all tensors, and give the optimizer room for the saved state, or raise. Call on all ranks.
 
         `omitted` are weights that the checkpoint's format never holds.
         """
         with ranks.together():
-            self._state.model.find_base({piece.name for piece in self._checkpoint.pieces("model")})
+            self._state.model.find_base(set(self._checkpoint.table.names("model")))
             lives = [live for live in self._state.weights(self._place_of) if live.piece.name not in omitted]
             optimizer = None if weights_only else self._state.optimizer_state(self._place_of)
-        weights = needed_by_all(lives)
-        self._ambiguous = find_ambiguous_experts(weights)
-        weights = [self._identified(piece) for piece in weights]
-        misfit = self._saved.misfit(weights, "model")
+        weights = self._needed(lives, are_weights=True)
+        misfit = _misfit_of_all(self._saved, weights, "model")
         judge(misfit, self._checkpoint.path, "model", "Build the model that saved it.", strict=self._strict)
         extra = [] if weights_only else self._fit_extra_models()
         if optimizer:
@@ -113,18 +134,18 @@ class Fitting:
         self._warn_of_untied(weights)
 
         fit = Fit(missing=misfit.missing, untrained=self._untrained(optimizer) if optimizer else set())
-        for saved, wanted in [(self._saved, lives), *extra]:
-            for live in wanted:
-                if (piece := saved.source(self._identified(live.piece))) is not None:
-                    fit.common.append(Source(piece, live))
-                    if (owner := self._owner_of_copy(piece)) is not None:
-                        fit.own.append(Source(replace(piece, rank=owner), live))
+        for live in lives + extra:
+            if (piece := self._source(live.piece)) is not None:
+                fit.common.append(Source(piece, live))
+                if (owner := self._owner_of_copy(piece)) is not None:
+                    fit.own.append(Source(replace(piece, rank=owner), live))
         return fit
 
-    def _fit_extra_models(self) -> list[tuple[SavedTensors, list[LiveTensor]]]:
+    def _fit_extra_models(self) -> list[LiveTensor]:
         """Match the extra models. A script may add or remove one, so that is only a warning."""
-        held = defaultdict(list)
-        for piece in filter(is_of_extra_model, self._checkpoint.pieces("optimizer")):
+        names = (name for name in self._checkpoint.table.names("optimizer") if name.startswith(EXTRA_MODEL))
+        held: dict[str, list[Piece]] = {name.rpartition("/")[0] + "/": [] for name in names}
+        for piece in filter(is_of_extra_model, self._checked):
             held[piece.name.rpartition("/")[0] + "/"].append(piece)
         fitting, path = [], self._checkpoint.path
         for model in self._state.extra_models:
@@ -133,11 +154,9 @@ class Fitting:
                 continue
             with ranks.together():
                 saved, lives = SavedTensors(held.pop(model.prefix)), model.listing(self._checkpoint.holds)
-            needed = needed_by_all(lives)
-            self._ambiguous |= find_ambiguous_experts(needed)
-            misfit = saved.misfit(map(self._identified, needed), "optimizer")
+            misfit = _misfit_of_all(saved, self._needed(lives, are_weights=True), "optimizer")
             judge(misfit, path, "extra model", "Build the model that saved it.", strict=self._strict)
-            fitting.append((saved, lives))
+            fitting += lives
         for prefix in held:
             logger.warning(f"{path} holds {prefix[:-1]}, which this run does not use.")
         return fitting
@@ -149,17 +168,18 @@ class Fitting:
                 self._check_kind(optimizer)
                 attempt.enter_context(
                     optimizer.reshaped(
-                        lambda weight: saved.accumulators(self._identified(weight)),
-                        lambda weight: saved.is_precise(self._identified(weight)),
+                        lambda weight: self._saved_as(weight.name).accumulators(self._identified(weight)),
+                        lambda weight: self._saved_as(weight.name).is_precise(self._identified(weight)),
                     )
                 )
                 lives = optimizer.listing()
-            needed = [self._identified(piece) for piece in needed_by_all(lives)]
-            misfit = saved.misfit(weights + needed, "optimizer")
+            needed = self._needed(lives, are_weights=False)
+            misfit = _misfit_of_all(saved, weights + needed, "optimizer")
             # One parameter more or less is a changed model. Other slots for the same parameter are another optimizer.
             had = {key.name for key in saved.tensors if key.section == "optimizer" and not is_master(key)}
             both = had & {piece.name for piece in needed}
             whole_parameters = not any(key.name in both for key in misfit.missing + misfit.surplus)
+            whole_parameters = not misfit or all(ranks.gather(whole_parameters))
             advice = _FUSION_ADVICE * (self._state.sharding.fuses_state and bool(misfit.missing)) + _OPTIMIZER_ADVICE
             judge(misfit, path, "optimizer", advice, strict=self._strict, forgivable=whole_parameters)
             self._check_shared_counters(lives)
@@ -169,7 +189,7 @@ class Fitting:
         checkpoint = self._checkpoint
         if checkpoint.manifest.optimizer not in (optimizer.kind, None):  # stock checkpoints do not name it
             change = f"it is {optimizer.kind}, and the checkpoint's was {checkpoint.manifest.optimizer}"
-            if not checkpoint.pieces("optimizer"):
+            if not checkpoint.table.names("optimizer"):
                 raise _refusal(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)
             logger.warning(f"The optimizer has changed: {change}. Its state is taken over if the slots are the same.")
 
@@ -177,7 +197,7 @@ class Fitting:
         """Raise if saved step counts differ where tensor fusion keeps one for a whole buffer. Call on all ranks."""
         sharers = defaultdict(list)
         for live in lives:
-            if piece := self._saved.source(self._identified(live.piece)):
+            if piece := self._source(live.piece):
                 sharers[id(live.tensor)].append(piece)
         shared = [pieces for pieces in sharers.values() if len(pieces) > 1]
         self._checkpoint.fetch(piece for pieces in shared for piece in pieces)
@@ -201,12 +221,12 @@ class Fitting:
     def _untrained(self, optimizer: OptimizerState) -> set[str]:
         """Return the parameters without a gradient, judged by their state where the saved list is incomplete."""
         weights = optimizer.weights()
-        untrained = {name for name, weight in weights.items() if not self._saved.source(self._identified(weight))}
+        untrained = {name for name, weight in weights.items() if not self._source(weight)}
         if (
             self._checkpoint.manifest.layout.pipeline_parallel > 1
             and self._checkpoint.manifest.layout != self._state.layout
         ):
-            trained = {name for name, weight in weights.items() if self._saved.has_state(self._identified(weight))}
+            trained = {name for name, weight in weights.items() if self._has_state(weight)}
             untrained |= weights.keys() - trained if trained else set(optimizer.frozen())
         return untrained
 
@@ -214,14 +234,15 @@ class Fitting:
         """Warn if tied weights differed, as when they are initialised after Fleet tied them. Call on all ranks."""
         wanted = {piece.key for piece in needed}
         pairs = []
-        for key, saved in self._saved.tensors.items() if ranks.rank() == 0 else ():
+        for key, saved in self._saved.tensors.items():
             if key.section == "model" and key.part == TIED and key not in wanted:
                 start = replace(saved.whole(), span=(0, min(saved.whole().nbytes // ITEM_SIZES[saved.dtype], 4096)))
                 pairs.append((start, replace(start, part="")))
         self._checkpoint.fetch(piece for pair in pairs for piece in pair)
-        with ranks.together():
-            apart = [copy.name for copy, first in pairs if are_far_apart(self._floats(copy), self._floats(first))]
-        if apart:
+        found = ranks.gathered(
+            lambda: [copy.name for copy, first in pairs if are_far_apart(self._floats(copy), self._floats(first))]
+        )
+        if ranks.rank() == 0 and (apart := [name for names in found for name in names]):
             logger.warning(
                 f"The pipeline's stages held different values for the tied {listed(apart)}. This layout has one copy, "
                 "and takes the first stage's, so the loss may jump."

@@ -72,7 +72,7 @@ def load(
             )
 
         # Restore: tensors first, since they may prove damaged, and an older checkpoint may not reset all values.
-        overwritten.update(piece.key for piece in checkpoint.pieces("model"))
+        overwritten.update(checkpoint.table.keys("model"))
         read_tensors(checkpoint, fit.common, fit.own)
         with ranks.together():
             state.model.loaded()

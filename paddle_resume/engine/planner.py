@@ -10,18 +10,9 @@ import xxhash
 from msgspec.structs import replace
 
 from paddle_resume.core.layout import Layout
+from paddle_resume.core.listings import Bundle, Listing, bundle_pieces, decode_listings, encode_bundle
 from paddle_resume.core.pieces import Piece
-from paddle_resume.core.writes import (
-    Bundle,
-    Listing,
-    Share,
-    Site,
-    bundle_pieces,
-    copies_to_write,
-    decode_listings,
-    encode_bundle,
-    plan_writes,
-)
+from paddle_resume.core.writes import Share, Site, copies_to_write, plan_writes
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.formats.tensor_file import Payload
 from paddle_resume.log import logger

@@ -3,10 +3,9 @@
 import contextlib
 import json
 import os
-import re
 import threading
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,11 @@ from numpy.typing import NDArray
 from paddle_resume.core import manifest, values
 from paddle_resume.core.geometry import Transfer, move, plan_transfers
 from paddle_resume.core.info import lookup
-from paddle_resume.core.manifest import File, Stored
-from paddle_resume.core.pieces import ITEM_SIZES, Bytes, Key, Piece, Section
+from paddle_resume.core.manifest import File
+from paddle_resume.core.names import natural_key
+from paddle_resume.core.pieces import ITEM_SIZES, Bytes, Key, Piece, Section, form_of
 from paddle_resume.core.stretches import Stretch
+from paddle_resume.core.table import Pattern, PieceTable, Stored
 from paddle_resume.errors import DamagedCheckpointError, UnreadableCheckpointError, read_failure
 from paddle_resume.formats import nodes
 from paddle_resume.formats.tensor_file import BlockReader, Reader, describe
@@ -31,6 +32,7 @@ CHUNK = 2 << 20  # elements, of a tensor that is worked through a part at a time
 
 _EMBEDDINGS = (".embed_tokens.weight", ".word_embeddings.weight")
 _OPEN_READERS = 4
+_CACHED_MATCHES = 1024  # the layers of a model ask for the same few forms of the same few patterns
 _STRIDED_BYTES = 8 << 20  # read at a time, where only some columns are wanted
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -80,12 +82,8 @@ class Checkpoint:
     def __init__(self, path: Path, content: manifest.Manifest | None = None) -> None:
         self.path = path
         self.manifest = content or nodes.whole_in(path)
-        self._stored: dict[Key, list[Stored]] = defaultdict(list)
-        self._own_copies: dict[Piece, list[int]] = defaultdict(list)
-        for stored in self.manifest.pieces:
-            self._stored[stored.piece.key].append(stored)
-            if stored.piece.rank is not None:
-                self._own_copies[replace(stored.piece, rank=None)].append(stored.piece.rank)
+        self.table = PieceTable.of(self.manifest.pieces)
+        self._match = lru_cache(_CACHED_MATCHES)(_match)
         self._threads = threading.local()
 
     @property
@@ -130,22 +128,23 @@ class Checkpoint:
             raise read_failure(path, error) from error
 
     def pieces(self, section: Section) -> list[Piece]:
-        return [stored.piece for stored in self.manifest.pieces if stored.piece.section == section]
+        """Return every saved piece of a section. A large job has millions, so a resume asks `table` for less."""
+        return self.table.pieces(section)
 
     def pieces_of(self, key: Key) -> list[Piece]:
-        return [stored.piece for stored in self._stored.get(key, ())]
+        return self.table.pieces_of(key)
 
     def holds(self, key: Key) -> bool:
-        return key in self._stored
+        return key._replace(name="") in self.table.run_of(key.name)[0].tensors
 
     def own_copies(self, piece: Piece) -> list[int]:
         """Return the ranks that saved a copy of their own of exactly this piece."""
-        return self._own_copies.get(piece, [])
+        return self.table.run_of(piece.name)[0].own_copies.get(form_of(piece), [])
 
     def _transfers(self, piece: Piece) -> Iterator[tuple[Stored, Transfer]]:
-        for stored in self._stored[piece.key]:
-            for transfer in plan_transfers(stored.piece, piece):
-                yield stored, transfer
+        pattern, first = self.table.run_of(piece.name)
+        for index, transfer in self._match(pattern, form_of(piece)):
+            yield self.table.stored(piece.name, pattern.forms[index], first + index), transfer
 
     def position(self, piece: Piece) -> tuple[str, int]:
         """Return the file and the offset at which a piece starts. Reading in this order reads few blocks twice."""
@@ -182,7 +181,7 @@ class Checkpoint:
 
     def whole_tensors(self) -> dict[Key, Piece]:
         """Return the weights and then the optimizer's state, without the copies that ranks or stages keep."""
-        pieces = self.pieces("model") + self.pieces("optimizer")
+        pieces = (piece for name in self.table.runs for piece in self.table.samples(name))
         found = {piece.key: piece for piece in pieces if piece.rank is None and not piece.key.is_tied_copy}
         return {key: found[key].whole() for key in sorted(found, key=lambda key: (key.section, natural_key(key)))}
 
@@ -255,6 +254,12 @@ class Checkpoint:
             move(step._replace(source=step.source._replace(start=0)), rows, data, stored.piece.dtype)
 
 
+def _match(pattern: Pattern, form: Piece) -> list[tuple[int, Transfer]]:
+    """Return the transfers that fill a form, each with the index of its source in the pattern."""
+    indices = pattern.tensors.get(form.key, ())
+    return [(index, transfer) for index in indices for transfer in plan_transfers(pattern.forms[index], form)]
+
+
 def split_into_chunks(piece: Piece) -> Iterator[Piece]:
     """Yield parts of a piece that take little memory, in the order of its elements."""
     start, stop = piece.span or (0, prod(piece.local_shape))
@@ -268,8 +273,3 @@ def read_json_object(path: Path) -> dict[str, Any]:
         if path.is_file():
             return lookup(json.loads(path.read_bytes()), dict) or {}
     return {}
-
-
-def natural_key(name: object) -> list[str]:
-    """Return a sort key that puts layers.2 before layers.10."""
-    return [word.zfill(20) if index % 2 else word for index, word in enumerate(re.split("([0-9]+)", str(name)))]

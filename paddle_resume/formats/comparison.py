@@ -9,9 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from paddle_resume.core.names import natural_key
 from paddle_resume.core.pieces import ITEM_SIZES, Key, Piece
 from paddle_resume.formats.base import Meter
-from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, natural_key, split_into_chunks
+from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, split_into_chunks
 
 
 @dataclass

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_resume import SaveError
+from paddle_resume.core.listings import bundle_pieces, decode_listings, encode_bundle
 from paddle_resume.core.pieces import Piece
 from paddle_resume.core.reads import SavedTensors, assign_readers
-from paddle_resume.core.writes import bundle_pieces, copies_to_write, decode_listings, encode_bundle, plan_writes
+from paddle_resume.core.writes import copies_to_write, plan_writes
 
 pytestmark = pytest.mark.quick
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from paddle_resume.core.names import natural_key
 from paddle_resume.core.pieces import FLOATS, Piece
 from paddle_resume.core.reads import SavedTensors
 from paddle_resume.errors import UnsupportedError
 from paddle_resume.formats.base import Meter
-from paddle_resume.formats.checkpoint import CONFIG, Checkpoint, natural_key
+from paddle_resume.formats.checkpoint import CONFIG, Checkpoint
 from paddle_resume.formats.export import rule_record, rules, tensors, weights
 from paddle_resume.formats.export.recipes import Recipe
 from paddle_resume.formats.export.side_files import SideFiles

@@ -18,11 +18,12 @@ import numpy as np
 from paddle_resume.core import names
 from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.manifest import Manifest, Stored
+from paddle_resume.core.names import natural_key
 from paddle_resume.core.pieces import Bytes
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, listed
 from paddle_resume.formats import base
 from paddle_resume.formats.base import Contents, Fault, Findings, Format, Meter, TensorEntry, list_folder, silent
-from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, natural_key
+from paddle_resume.formats.checkpoint import DTYPES, Checkpoint
 from paddle_resume.formats.native import NATIVE
 from paddle_resume.formats.stock import arrays, description, files, flex, tensors, values
 from paddle_resume.formats.stock.arrays import Array
