@@ -12,6 +12,7 @@ import xxhash
 from paddle_resume.core.pieces import Bytes, Piece, kind_of
 from paddle_resume.core.reads import assign_readers, convert_floats
 from paddle_resume.distributed.fleet import ranks
+from paddle_resume.engine.team_reading import read_in_teams, reads_in_teams
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.state import devices, topology, transfer
 from paddle_resume.state.tensors import LiveTensor, assign, writable_bytes, written_in_place
@@ -37,7 +38,7 @@ def read_tensors(checkpoint: Checkpoint, common: list[Source], own: list[Source]
         rounds.append((group, shares))
     with contextlib.ExitStack() as proof:
         proof.enter_context(written_in_place([live for _, live in (*common, *own)]))
-        _read_together(checkpoint, sources)
+        (read_in_teams if reads_in_teams(checkpoint) else _read_together)(checkpoint, sources)
         for group, shares in reversed(rounds):
             for reader, lives in enumerate(shares):
                 transfer.broadcast(lives, reader, group)

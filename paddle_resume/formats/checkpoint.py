@@ -1,11 +1,13 @@
 """This module reads any range of any tensor, and any saved value, from one committed checkpoint."""
 
+import bisect
 import contextlib
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import starmap
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from paddle_resume.core.info import lookup
 from paddle_resume.core.manifest import File
 from paddle_resume.core.names import natural_key
 from paddle_resume.core.pieces import ITEM_SIZES, Bytes, Key, Piece, Section, form_of
-from paddle_resume.core.stretches import Stretch
+from paddle_resume.core.stretches import Stretch, merged
 from paddle_resume.core.table import Pattern, PieceTable, Stored
 from paddle_resume.errors import DamagedCheckpointError, UnreadableCheckpointError, read_failure
 from paddle_resume.formats import nodes
@@ -152,10 +154,7 @@ class Checkpoint:
 
     def stretches(self, piece: Piece) -> Iterator[Stretch]:
         """Yield the ranges of bytes that `read` goes through for a piece."""
-        for stored, (shape, source, _) in self._transfers(piece):
-            width = ITEM_SIZES[stored.piece.dtype]
-            start = stored.offset + source.start * width
-            yield Stretch(stored.file, start, start + source.extent(shape) * width)
+        return starmap(_stretch, self._transfers(piece))
 
     def is_local(self, piece: Piece) -> bool:
         """Return True if this rank can read `piece` without `fetch`."""
@@ -167,13 +166,31 @@ class Checkpoint:
     def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
         """Put `piece` together from the saved pieces of its tensor, however those were cut."""
         data = np.empty(piece.nbytes, np.uint8) if into is None else into
-        filled = 0
-        for stored, transfer in self._transfers(piece):
+        for stored, transfer in self._all_transfers(piece):
             self._copy(stored, transfer, data)
-            filled += prod(transfer.shape)
-        if filled != prod(piece.stored_shape):
-            raise DamagedCheckpointError(f"{self.path} holds only a part of {piece.key}.")
         return data
+
+    def read_all(self, pieces: Sequence[Piece]) -> list[Bytes]:
+        """Return what `read` does for each piece, but read the rows that they share once. All are in memory at once."""
+        results = [np.empty(piece.nbytes, np.uint8) for piece in pieces]
+        pairs = zip(pieces, results, strict=True)
+        steps = [(each, data) for piece, data in pairs for each in self._all_transfers(piece)]
+        stretches = merged(_stretch(*each) for each, _ in steps)
+        contents = [np.empty(stop - start, np.uint8) for _, start, stop in stretches]
+        for (file, start, _), rows in zip(stretches, contents, strict=True):
+            self._reader(file).read_into(start, rows)
+        for (stored, transfer), data in steps:
+            file, start, stop = _stretch(stored, transfer)
+            at = bisect.bisect_right(stretches, (file, start), key=lambda stretch: stretch[:2]) - 1
+            rows = contents[at][start - stretches[at].start : stop - stretches[at].start]
+            move(transfer._replace(source=transfer.source._replace(start=0)), rows, data, stored.piece.dtype)
+        return results
+
+    def _all_transfers(self, piece: Piece) -> list[tuple[Stored, Transfer]]:
+        found = list(self._transfers(piece))
+        if sum(prod(transfer.shape) for _, transfer in found) != prod(piece.stored_shape):
+            raise DamagedCheckpointError(f"{self.path} holds only a part of {piece.key}.")
+        return found
 
     def read_array(self, piece: Piece) -> NDArray[Any]:
         """Return the elements of `piece` as a flat array of their own type."""
@@ -252,6 +269,12 @@ class Checkpoint:
             rows = np.empty(step.source.extent(step.shape) * width, np.uint8)
             reader.read_into(stored.offset + step.source.start * width, rows)
             move(step._replace(source=step.source._replace(start=0)), rows, data, stored.piece.dtype)
+
+
+def _stretch(stored: Stored, transfer: Transfer) -> Stretch:
+    width = ITEM_SIZES[stored.piece.dtype]
+    start = stored.offset + transfer.source.start * width
+    return Stretch(stored.file, start, start + transfer.source.extent(transfer.shape) * width)
 
 
 def _match(pattern: Pattern, form: Piece) -> list[tuple[int, Transfer]]:

@@ -48,6 +48,10 @@ def sep_parallel() -> GroupRank:
     return rank_in(_group("sep"))
 
 
+def tensor_group() -> Any:
+    return _group("model")
+
+
 def tensor_peers() -> list[int]:
     """Return the global ranks of this rank's tensor-parallel group."""
     return list(_group("model").ranks) if tensor_parallel().degree > 1 else [dist.get_rank()]

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from paddle_resume.core.pieces import Bytes
 from paddle_resume.state.tensors import SMALL, LiveTensor, assign, cpu_bytes
 
 _PACKET_BYTES = (4 * SMALL, 16 << 20)
@@ -51,3 +52,10 @@ def _broadcast_packed(lives: list[LiveTensor], source: int, group: Any) -> None:
     if group.rank != source:
         for live, data in zip(lives, np.split(packed.numpy(), ends[:-1]), strict=True):
             assign(live, data)
+
+
+def broadcast_bytes(data: Bytes, size: int, source: int, group: Any, *, wanted: bool) -> Bytes:
+    """Return the `size` bytes that are `data` on a group's rank number `source`, if `wanted`. Call on all its ranks."""
+    packed = paddle.to_tensor(data) if group.rank == source else paddle.empty([size], "uint8")
+    dist.broadcast(packed, group.ranks[source], group)
+    return np.asarray(packed.numpy()) if wanted else data[:0]

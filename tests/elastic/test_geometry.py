@@ -5,13 +5,14 @@ import tempfile
 from collections import Counter
 from math import prod
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume.core import geometry
+from paddle_resume.core import geometry, teams
 from paddle_resume.core.geometry import coverage_fault, move
 from paddle_resume.core.pieces import Box, Cut, Piece, Place, cut_evenly
 from paddle_resume.formats import checkpoint as reading
@@ -131,3 +132,25 @@ def test_an_overlap_that_makes_up_for_a_gap_is_found():
 def test_an_impossible_piece_cannot_be_made(fields):
     with pytest.raises(ValueError, match="w"):
         Piece(**{"section": "model", "name": "w", "dtype": "F32", "shape": (2, 3)} | fields)
+
+
+@given(st.data(), shapes, st.integers(1, 200))
+def test_a_team_reads_all_that_each_member_needs_in_order_and_by_one_reader(data, shape, limit):
+    whole = numbered(shape)
+    with tempfile.TemporaryDirectory() as run, mock.patch.object(teams, "_BATCH_BYTES", (limit, limit)):
+        contents = [(piece, cut_out(whole, piece)) for piece in data.draw(partitions(shape))]
+        checkpoint, wanted = Checkpoint(save(Path(run), 1, 1, contents)), data.draw(partitions(shape))
+        needs = {at: [teams.Need(checkpoint.position(piece), piece) for piece in wanted[at::3]] for at in range(3)}
+        [batches] = filter(None, teams.plan_team_reads(needs).values())
+        found = dict.fromkeys(wanted, b"")
+        for batch in batches:
+            for part, read in zip(batch, checkpoint.read_all([part.piece for part in batch]), strict=True):
+                piece = needs[part.member][part.need].piece
+                assert 4 * part.start == len(found[piece])
+                found[piece] += read.tobytes()
+    assert found == {piece: cut_out(whole, piece).tobytes() for piece in wanted}
+
+
+def test_a_team_is_the_ranks_that_share_saved_shards():
+    assert [list(teams.team_of(rank, 4, 2)) for rank in range(4)] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert [list(teams.team_of(1, *degrees)) for degrees in [(2, 2), (2, 4), (3, 2)]] == [[1], [1], [0, 1, 2]]
