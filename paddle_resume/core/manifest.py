@@ -25,6 +25,7 @@ MAX_NODES = 1 << 16
 BLOCK_SIZE = 4 << 20
 
 _CHECKSUM_LINE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",\n')
+_VERSION_LINE = re.compile(rb'"format_version":([0-9]{1,9}),')
 
 
 class File(Struct, frozen=True):
@@ -141,10 +142,12 @@ def decode(data: bytes, path: object, *, pieces: bool = True) -> Manifest:
     # Editors and version control add these without changing the content.
     data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").rstrip()
     head = _CHECKSUM_LINE.match(data)
-    if not head or head[1].decode() != checksum(data[head.end() :]):
+    if not head or head[1].decode() != checksum(memoryview(data)[head.end() :]):
         raise DamagedCheckpointError(f"{path} does not match its checksum.")
     try:
-        version = msgspec.json.decode(data, type=_Version).format_version
+        # The version is the next key, unless another program wrote the file. Finding it otherwise takes a whole pass.
+        line = _VERSION_LINE.match(data, head.end())
+        version = int(line[1]) if line else msgspec.json.decode(data, type=_Version).format_version
         if version != FORMAT_VERSION:
             raise IncompatibleCheckpointError(
                 f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
@@ -156,7 +159,7 @@ def decode(data: bytes, path: object, *, pieces: bool = True) -> Manifest:
             manifest = msgspec.structs.replace(msgspec.json.decode(data, type=_Head), pieces=())
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedCheckpointError(f"{path} is not valid: {error}.") from error
-    if fault := _fault(manifest):
+    if fault := _fault(manifest) if manifest.format_version == version else "it has two format versions":
         raise DamagedCheckpointError(f"{path} is not valid: {fault}.")
     return manifest
 

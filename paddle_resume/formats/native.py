@@ -39,7 +39,7 @@ class NativeFormat(Format):
             content = manifest.read(folder / names.MANIFEST, pieces=False)
             info = CheckpointInfo.from_manifest(folder, folder.name, content)
             # People copy the folders of several nodes into one.
-            for each in nodes.manifests_in(folder, pieces=False) if content.node else [content]:
+            for each in (content, *nodes.copied_beside(content, folder, pieces=False)):
                 Checkpoint(folder, each).check_sizes()
         except CheckpointError as fault:
             return replace(info, fault=fault)

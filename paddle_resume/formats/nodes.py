@@ -15,11 +15,16 @@ from paddle_resume.errors import CheckpointError, DamagedCheckpointError, Incomp
 def manifests_in(path: Path, *, pieces: bool = True) -> list[Manifest]:
     """Return the folder's own manifest, and those of other nodes whose folders were copied into it."""
     own = manifest.read(path / names.MANIFEST, pieces=pieces)
+    return [own, *copied_beside(own, path, pieces=pieces)]
+
+
+def copied_beside(own: Manifest, path: Path, *, pieces: bool) -> list[Manifest]:
+    """Return the manifests of other nodes' parts of the same save in a folder, given the folder's own."""
     if own.node is None:
-        return [own]
+        return []
     beside = (each for each in sorted(path.glob("*.json")) if names.node_of(each.name) is not None)
     found = (manifest.read(each, pieces=pieces) for each in beside if each.name != own.node.manifest_name)
-    return [own, *(each for each in found if each.identity == own.identity)]
+    return [each for each in found if each.identity == own.identity]
 
 
 def joined(manifests: Sequence[Manifest], usable: Container[str] | None = None, near: Container[str] = ()) -> Manifest:

@@ -87,6 +87,12 @@ def test_a_newer_format_is_refused_by_name(text):
         decode(signed({"format_version": 2}))
 
 
+def test_a_manifest_with_a_second_version_is_damaged(text):
+    body = text.partition(b"\n")[2][:-1] + b',"format_version":7}'
+    with pytest.raises(DamagedCheckpointError, match="two format versions"):
+        decode(b'{"checksum":"%s",\n%s' % (manifest.checksum(body).encode(), body))
+
+
 @pytest.mark.parametrize("name", ["../secret", "/etc/passwd", "a/../../b", "..\\b", ""])
 @pytest.mark.parametrize("table", ["files", "side_files"])
 def test_a_manifest_cannot_point_out_of_its_folder(text, table, name):
