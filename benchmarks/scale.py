@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -12,16 +13,19 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from giants import Job, pieces
 
 from paddle_resume.core import manifest, names
+from paddle_resume.core.checksums import PackedFile
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.listings import Bundle, Census, bundle_pieces, checker_of, decode_listings, encode_bundle
 from paddle_resume.core.pieces import Piece, drop_expert_rank
 from paddle_resume.core.reads import SavedTensors
-from paddle_resume.core.table import Stored
+from paddle_resume.core.table import PieceTable, Stored
 from paddle_resume.core.writes import plan_writes
 from paddle_resume.formats.checkpoint import Checkpoint
+from paddle_resume.storage import receipts
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "llm_examples"))
@@ -38,14 +42,14 @@ MOVED = ["stage 1", "split_param", "stage 3", "tensor"]
 
 
 class Sent(NamedTuple):
-    """The encoded listings that the ranks of a job send: for a save, and for a load of weights and optimizer."""
+    """These are the encoded listings that the ranks of a job send for a save, and for a load of each section."""
 
     held: list[list[bytes]]
     needed: dict[str, list[list[bytes]]]
 
 
 class Cost(NamedTuple):
-    """The CPU time of some work, and the megabytes that its result holds and that it takes at its peak."""
+    """A cost is the median CPU time of some work, the megabytes that its result holds, and those at its peak."""
 
     seconds: float
     held: float
@@ -53,15 +57,17 @@ class Cost(NamedTuple):
 
 
 def _cost(work: Callable[[], object]) -> Cost:
-    started = time.process_time()
-    work()
-    seconds = time.process_time() - started
+    times = []
+    for _ in range(3):
+        started = time.process_time()
+        work()
+        times.append(time.process_time() - started)
     tracemalloc.start()  # This slows the work down, so it gets a run of its own.
     result = work()
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     del result
-    return Cost(seconds, held / 1e6, peak / 1e6)
+    return Cost(statistics.median(times), held / 1e6, peak / 1e6)
 
 
 def _encoded(held: list[Piece]) -> list[bytes]:
@@ -112,37 +118,47 @@ def _look_up(folder: Path, own: list[Piece], sent: Sent, rank: int) -> tuple[obj
     return (checkpoint, checkpoint.pieces("state"), checked, weights, saved_as, ordered), files
 
 
-def _write_manifest(folder: Path, sent: Sent) -> tuple[int, int, int]:
-    """Put each distinct piece in the file of its first holder. Count the pieces held and written, and the files."""
+def _receipts(sent: Sent) -> tuple[list[bytes], int]:
+    """Return the ranks' receipts if each piece is written by its first holder, and the number of pieces held."""
     everyones = decode_listings(sent.held)
-    census, holders, sizes, stored = Census(everyones), dict[Bundle, int](), Counter[str](), dict[int, Stored]()
+    census, bundles, codes, encoded = Census(everyones), set[Bundle](), set[int](), []
     for rank, listing in enumerate(everyones):
-        for bundle in listing:
-            holders.setdefault(bundle, rank)
-    for bundle, rank in holders.items():
-        name = names.tensor_file_name(bundle.forms[0].section, rank, len(everyones))
-        for code in census.codes(bundle).tolist():
-            if code not in stored:
-                stored[code] = Stored(piece := census.piece(code), name, sizes[name])
+        sizes, stored = Counter[str](), []
+        for bundle in (bundle for bundle in listing if bundle not in bundles):
+            name = names.tensor_file_name(bundle.forms[0].section, rank, len(everyones))
+            for code in (code for code in census.codes(bundle).tolist() if code not in codes):
+                codes.add(code)
+                stored.append(Stored(piece := census.piece(code), name, sizes[name]))
                 sizes[name] += piece.nbytes
-    files = {name: manifest.File(size, ("0" * 16,) * -(-size // manifest.BLOCK_SIZE)) for name, size in sizes.items()}
+        bundles.update(listing)
+        files = {name: PackedFile(size, bytes(8 * -(-size // manifest.BLOCK_SIZE))) for name, size in sizes.items()}
+        encoded.append(msgspec.json.encode(receipts.Receipt(files, PieceTable.of(stored).columns, [])))
+    return encoded, sum(census.count(bundle) for listing in everyones for bundle in listing)
+
+
+def _commit(folder: Path, encoded: list[bytes]) -> manifest.Manifest:
+    """Do what rank 0 does with the receipts of each save."""
     head: dict[str, Any] = {"sequence": 1, "global_step": 1, "saved_at": "", "optimizer": "AdamW", "metadata": {}}
-    layout = Layout(len(everyones))
-    content = manifest.Manifest(**head, layout=layout, files=files, side_files={}, pieces=tuple(stored.values()))
+    draft = manifest.Manifest(**head, layout=Layout(len(encoded)), files={}, side_files={}, pieces=())
+    delivered = [msgspec.json.decode(receipt, type=receipts.Receipt) for receipt in encoded]
+    content = receipts.seal(folder / "staging", draft, delivered, None)
     (folder / names.MANIFEST).write_bytes(manifest.encode(content))
-    return sum(census.count(bundle) for listing in everyones for bundle in listing), len(stored), len(files)
+    return content
 
 
 def planner_row(job: Job, other: Job, sent: dict[Job, Sent], folder: Path) -> str:
     """Measure the middle rank. It resumes on either size, and the higher figures count."""
     own = {each: (pieces(each, each.ranks // 2), sent[each], each.ranks // 2) for each in (job, other)}
     plan = _cost(partial(_plan, *own[job]))
-    held, written, files = _write_manifest(folder, sent[job])
+    delivered, held = _receipts(sent[job])
+    started = time.process_time()
+    content = _commit(folder, delivered)
+    commit, written, files = time.process_time() - started, len(content.pieces), len(content.files)
     read = Cost(*map(max, *(_cost(partial(_look_up, folder, *each)) for each in own.values())))
     size = (folder / names.MANIFEST).stat().st_size
     figures = [
         f"{job.model}, {job.ranks:,} ranks: {job}",
-        f"{held:,} | {written:,} | {plan.seconds:.2f} | {plan.peak:.0f}",
+        f"{held:,} | {written:,} | {plan.seconds:.2f} | {plan.peak:.0f} | {commit:.2f}",
         f"{size / 1e6:.0f} | {read.seconds:.2f} | {read.held:.0f} | {read.peak:.0f}",
         f"{len(_look_up(folder, *own[other])[1]):,} of {files:,}",
     ]
@@ -171,9 +187,9 @@ def main() -> None:
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     if "planner" in options.parts:
-        print("| Job | Pieces held | Pieces written | Plan, s | Its peak, MB | Manifest, MB ", end="")
+        print("| Job | Pieces held | Pieces written | Plan, s | Its peak, MB | Commit, s | Manifest, MB ", end="")
         print("| Look-up, s | Held, MB | Its peak, MB | Files for a rank |")
-        print("| --- " * 10 + "|")
+        print("| --- " * 11 + "|")
         for pair in JOBS:
             sent = {job: _sent_by(job) for job in pair}
             for job, other in (pair, pair[::-1]):

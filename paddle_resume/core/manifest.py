@@ -12,27 +12,22 @@ import xxhash
 from msgspec import Meta, Struct
 
 from paddle_resume.core import names
-from paddle_resume.core.geometry import first_coverage_fault
+from paddle_resume.core.checksums import File as File
+from paddle_resume.core.checksums import PackedFile
 from paddle_resume.core.history import History
 from paddle_resume.core.layout import Layout
+from paddle_resume.core.table import MAX_PIECES, Columns, PieceTable
 from paddle_resume.core.table import Count as Count
 from paddle_resume.core.table import Stored as Stored
 from paddle_resume.errors import DamagedCheckpointError, IncompatibleCheckpointError, SaveError, read_failure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of new saves; a copy of a checkpoint keeps its version
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_NODES = 1 << 16
 BLOCK_SIZE = 4 << 20
 
 _CHECKSUM_LINE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",\n')
 _VERSION_LINE = re.compile(rb'"format_version":([0-9]{1,9}),')
-
-
-class File(Struct, frozen=True):
-    """A file's size, and the checksum of each of its blocks."""
-
-    size: Count
-    xxh3: tuple[str, ...]
 
 
 class Metric(Struct, frozen=True):
@@ -73,7 +68,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     block_size: Annotated[int, Meta(ge=1, le=64 << 20)] = BLOCK_SIZE
     files: dict[str, File]
     side_files: dict[str, File]  # for other tools; a resume reads none of them
-    pieces: tuple[Stored, ...]
+    pieces: tuple[Stored, ...] | PieceTable
     after_stock: tuple[str, ...] = ()  # fingerprints of the stock checkpoints that the run's folder held at the save
     metric: Metric | None = None
     origins: tuple[str, ...] = ()  # an id for each start in an empty folder that this save knows of
@@ -87,11 +82,30 @@ class Manifest(Struct, frozen=True, kw_only=True):
         """An id that all folders and copies of one save share, even if a copy has another sequence number."""
         if self.node:
             return self.node.save
-        return checksum(msgspec.json.encode([self.global_step, self.saved_at, self.files]))
+        return checksum(msgspec.json.encode([self.global_step, self.saved_at, _files_on_disk(self.files, self)]))
 
 
-class _Head(Manifest, frozen=True, kw_only=True):
+# The same keys, with the types that they have on disk. A head leaves the pieces unparsed.
+
+
+class _Whole1(Manifest, frozen=True, kw_only=True):
+    pieces: tuple[Stored, ...]
+
+
+class _Head1(Manifest, frozen=True, kw_only=True):
     pieces: msgspec.Raw  # type: ignore[assignment]
+
+
+class _Head2(_Head1, frozen=True, kw_only=True):
+    files: dict[str, PackedFile]  # type: ignore[assignment]
+    side_files: dict[str, PackedFile]  # type: ignore[assignment]
+
+
+class _Whole2(_Head2, frozen=True, kw_only=True):
+    pieces: Columns  # type: ignore[assignment]
+
+
+_ON_DISK: dict[int, tuple[type[Manifest], type[Manifest]]] = {1: (_Head1, _Whole1), 2: (_Head2, _Whole2)}
 
 
 class _Version(Struct):
@@ -107,10 +121,22 @@ def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def _files_on_disk(files: dict[str, File], manifest: Manifest) -> dict[str, object]:
+    if manifest.format_version == 1:
+        return {name: {"size": file.size, "xxh3": list(file.xxh3)} for name, file in files.items()}
+    return {name: file.pack() for name, file in files.items()}
+
+
 def encode(manifest: Manifest) -> bytes:
     """Return JSON with one key on each line. The first line holds the checksum of the rest."""
-    fields = msgspec.structs.asdict(manifest).items()
-    body = b",\n".join(b'"%s":%s' % (name.encode(), msgspec.json.encode(value)) for name, value in fields) + b"}"
+    if len(manifest.pieces) > MAX_PIECES:
+        raise SaveError(f"The manifest would list {len(manifest.pieces)} pieces, and the limit is {MAX_PIECES}.")
+    fields = msgspec.structs.asdict(manifest) | {
+        "files": _files_on_disk(manifest.files, manifest),
+        "side_files": _files_on_disk(manifest.side_files, manifest),
+        "pieces": list(manifest.pieces) if manifest.format_version == 1 else PieceTable.of(manifest.pieces).columns,
+    }
+    body = b",\n".join(b'"%s":%s' % (key.encode(), msgspec.json.encode(value)) for key, value in fields.items()) + b"}"
     if len(body) > MAX_MANIFEST_BYTES:
         raise SaveError(f"The manifest would take {len(body)} bytes, and the limit is {MAX_MANIFEST_BYTES}.")
     return b'{"checksum":"%s",\n%s' % (checksum(body).encode(), body)
@@ -126,7 +152,7 @@ def looks_like_one(path: Path) -> bool:
 
 
 def read(path: Path, *, pieces: bool = True) -> Manifest:
-    """Read and check a manifest. Leave out the `pieces` if you need none, since those of a large job take seconds."""
+    """Read and check a manifest. Leave out the `pieces` if you need none, since a large job has millions."""
     try:
         # Opening a pipe would block.
         if not path.is_file():
@@ -140,7 +166,8 @@ def read(path: Path, *, pieces: bool = True) -> Manifest:
 
 def decode(data: bytes, path: object, *, pieces: bool = True) -> Manifest:
     # Editors and version control add these without changing the content.
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").rstrip()
+    data = data.removeprefix(codecs.BOM_UTF8).rstrip()
+    data = data.replace(b"\r\n", b"\n") if b"\r" in data else data  # a search for one byte is much faster
     head = _CHECKSUM_LINE.match(data)
     if not head or head[1].decode() != checksum(memoryview(data)[head.end() :]):
         raise DamagedCheckpointError(f"{path} does not match its checksum.")
@@ -148,20 +175,29 @@ def decode(data: bytes, path: object, *, pieces: bool = True) -> Manifest:
         # The version is the next key, unless another program wrote the file. Finding it otherwise takes a whole pass.
         line = _VERSION_LINE.match(data, head.end())
         version = int(line[1]) if line else msgspec.json.decode(data, type=_Version).format_version
-        if version != FORMAT_VERSION:
+        if version not in _ON_DISK:
             raise IncompatibleCheckpointError(
-                f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+                f"{path} has format version {version}, and this release reads versions 1 to {FORMAT_VERSION}. "
                 "Upgrade paddle_resume."
             )
-        if pieces:
-            manifest = msgspec.json.decode(data, type=Manifest)
-        else:
-            manifest = msgspec.structs.replace(msgspec.json.decode(data, type=_Head), pieces=())
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        manifest = _parse(data, version, pieces=pieces)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise DamagedCheckpointError(f"{path} is not valid: {error}.") from error
-    if fault := _fault(manifest) if manifest.format_version == version else "it has two format versions":
+    if fault := _fault(manifest):
         raise DamagedCheckpointError(f"{path} is not valid: {fault}.")
     return manifest
+
+
+def _parse(data: bytes, version: int, *, pieces: bool) -> Manifest:
+    fields = msgspec.structs.asdict(msgspec.json.decode(data, type=_ON_DISK[version][pieces]))
+    if fields["format_version"] != version:
+        raise ValueError("it has two format versions")
+    if version > 1:
+        for key in ("files", "side_files"):
+            fields[key] = {name: file.unpack() for name, file in fields[key].items()}
+    as_table = PieceTable.of if version == 1 else PieceTable
+    fields["pieces"] = as_table(fields["pieces"]) if pieces else ()
+    return Manifest(**fields)
 
 
 def _fault(manifest: Manifest) -> str | None:
@@ -170,10 +206,10 @@ def _fault(manifest: Manifest) -> str | None:
             return f"{name!r} is not a file inside the checkpoint"
         if len(file.xxh3) != -(-file.size // manifest.block_size):
             return f"{name!r} has {len(file.xxh3)} checksums for {file.size} bytes"
-    for stored in manifest.pieces:
-        holder = manifest.files.get(stored.file)
-        if holder is None or stored.offset + stored.piece.nbytes > holder.size:
-            return f"{stored.piece.key} lies outside {stored.file!r}"
+    if len(table := PieceTable.of(manifest.pieces)) > MAX_PIECES:
+        return f"it lists over {MAX_PIECES} pieces"
+    if stored := table.first_outside({name: file.size for name, file in manifest.files.items()}):
+        return f"{stored.piece.key} lies outside {stored.file!r}"
     if node := manifest.node:
         return None if node.index < node.count else f"it is of node {node.index + 1} of {node.count}"
-    return first_coverage_fault(stored.piece for stored in manifest.pieces if stored.piece.rank is None)
+    return table.coverage_fault()

@@ -5,8 +5,8 @@ takes only a file's number and an offset, and whatever is worked out about a pat
 """
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated
 
@@ -14,9 +14,12 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from paddle_resume.core.geometry import first_coverage_fault
 from paddle_resume.core.pieces import Key, Numbering, Piece, Section, form_of
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+MAX_PIECES = 1 << 24
+_CHECKED_ROWS = 1 << 16  # at a time, which bounds the memory
 
 
 class Stored(Struct, frozen=True):
@@ -28,7 +31,10 @@ class Stored(Struct, frozen=True):
 
 
 class Columns(Struct, frozen=True):
-    """The content of a table. The rows of each name follow those of the name before."""
+    """The content of a table. The rows of each name follow those of the name before.
+
+    The field names are keys in the manifest, and must not change.
+    """
 
     forms: tuple[Piece, ...]
     patterns: tuple[tuple[Count, ...], ...]  # each lists indices in `forms`
@@ -36,6 +42,21 @@ class Columns(Struct, frozen=True):
     file_names: tuple[str, ...]
     files: bytes  # for each row, its index in `file_names`, in 4 bytes
     offsets: bytes  # for each row, the byte at which it starts in that file, in 8 bytes
+
+    def __post_init__(self) -> None:
+        if any(form.name for form in self.forms):
+            raise ValueError("a form has a name")
+        if any(max(numbers, default=len(self.forms)) >= len(self.forms) for numbers in self.patterns):
+            raise ValueError("a pattern is empty, or has a form that is not listed")
+        if any(number >= len(self.patterns) for _, number in self.names):
+            raise ValueError("a name has a pattern that is not listed")
+        if len({name for name, _ in self.names}) < len(self.names):
+            raise ValueError("a name is listed twice")
+        rows = sum(len(self.patterns[number]) for _, number in self.names)
+        if (len(self.files), len(self.offsets)) != (4 * rows, 8 * rows):
+            raise ValueError(f"the files and the offsets are not those of {rows} pieces")
+        if rows and np.frombuffer(self.files, "<u4").max() >= len(self.file_names):
+            raise ValueError("a piece lies in a file that is not listed")
 
 
 class Pattern:
@@ -92,6 +113,20 @@ class PieceTable:
             rows.add(each.piece.name, [rows.forms[form_of(each.piece)]], [rows.files[each.file]], [each.offset])
         return cls(rows.columns())
 
+    @classmethod
+    def merged(cls, parts: Iterable[Columns]) -> "PieceTable":
+        """Return one table of the pieces of several."""
+        rows = _Rows()
+        for part in parts:
+            forms, file_numbers = [rows.forms[form] for form in part.forms], [rows.files[at] for at in part.file_names]
+            patterns = [[forms[number] for number in numbers] for numbers in part.patterns]
+            files = [file_numbers[number] for number in np.frombuffer(part.files, "<u4").tolist()]
+            offsets, end = np.frombuffer(part.offsets, "<u8").tolist(), 0
+            for name, number in part.names:
+                start, end = end, end + len(patterns[number])
+                rows.add(name, patterns[number], files[start:end], offsets[start:end])
+        return cls(rows.columns())
+
     def __len__(self) -> int:
         return len(self.offsets)
 
@@ -130,6 +165,32 @@ class PieceTable:
         pattern, _ = self.run_of(name)
         last = (pattern.forms[indices[-1]] for key, indices in pattern.tensors.items() if key.section != "state")
         return [replace(form, name=name) for form in last]
+
+    def first_outside(self, sizes: Mapping[str, int]) -> Stored | None:
+        """Return a piece that does not lie within one of the files, which have these sizes, or None if all do."""
+        columns = self.columns
+        limits = np.array([sizes.get(name, -1) for name in columns.file_names], np.int64)
+        lengths = np.array([min(form.nbytes, 2**62 + 1) for form in columns.forms], np.int64)
+        patterns = [np.array(numbers, np.int32) for numbers in columns.patterns]
+        forms = np.concatenate([np.empty(0, np.int32), *(patterns[number] for _, number in columns.names)])
+        for start in range(0, len(self), _CHECKED_ROWS):
+            rows = slice(start, start + _CHECKED_ROWS)
+            room = limits[self.files[rows]] - lengths[forms[rows]]
+            if (outside := (room < 0) | (self.offsets[rows] > room.astype(np.uint64))).any():
+                row = start + int(outside.argmax())
+                name = next(name for name, (pattern, first) in self.runs.items() if row < first + len(pattern.forms))
+                return self.stored(name, columns.forms[forms[row]], row)
+        return None
+
+    def coverage_fault(self) -> str | None:
+        """Return why the common pieces of some tensor do not hold each element once. Each pattern is checked once."""
+        for pattern, name in {pattern: name for name, (pattern, _) in reversed(self.runs.items())}.items():
+            counts = Counter(form for form in pattern.forms if form.rank is None)
+            # A form takes few bytes to repeat, and may take long to check. Two of it show the fault.
+            common = [form for form, count in counts.items() for _ in range(min(count, 2))]
+            if first_coverage_fault(common):
+                return first_coverage_fault(replace(form, name=name) for form in common)
+        return None
 
 
 class _Rows:

@@ -12,8 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from paddle_resume.core import names
-from paddle_resume.core.manifest import File, Manifest, Stored
+from paddle_resume.core.checksums import PackedFile
+from paddle_resume.core.manifest import Manifest
 from paddle_resume.core.pieces import Section
+from paddle_resume.core.table import Columns, PieceTable, Stored
 from paddle_resume.formats.tensor_file import Payload, describe, write_tensors
 from paddle_resume.storage.commit import fsync, write_durably
 
@@ -23,8 +25,8 @@ _MOST_NAMED = 4  # of the tensors that are not finite
 class Receipt(Struct):
     """A rank writes this once its files are on disk."""
 
-    files: dict[str, File]
-    pieces: list[Stored]
+    files: dict[str, PackedFile]
+    pieces: Columns
     non_finite: list[str]
 
 
@@ -34,13 +36,16 @@ def _receipt_name(rank: int) -> str:
 
 def deliver(staging: Path, payloads: Sequence[Payload], rank: int, world_size: int) -> None:
     """Write one rank's share, and then its receipt."""
-    receipt = Receipt({}, [], [])
+    files = {}
     for section in get_args(Section):
         if chosen := [payload for payload in payloads if payload.piece.section == section]:
             name = names.tensor_file_name(section, rank, world_size)
-            receipt.files[name], stored, non_finite = write_tensors(staging / name, chosen)
-            receipt.pieces += stored
-            receipt.non_finite += non_finite
+            files[name] = write_tensors(staging / name, chosen)
+    receipt = Receipt(
+        {name: written.file.pack() for name, written in files.items()},
+        PieceTable.of(stored for written in files.values() for stored in written.pieces).columns,
+        [name for written in files.values() for name in written.non_finite],
+    )
     draft = staging / f"{_receipt_name(rank)}.draft"
     draft.write_bytes(msgspec.json.encode(receipt))
     draft.rename(staging / _receipt_name(rank))
@@ -66,12 +71,10 @@ def collect(staging: Path, writers: Sequence[int], check: Callable[[list[int]], 
 
 def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: str | None) -> Manifest:
     """Complete the manifest, and get the side files onto the disk."""
-    files = {name: file for receipt in receipts for name, file in receipt.files.items()}
-    pieces = tuple(stored for receipt in receipts for stored in receipt.pieces)
-    common = (stored for stored in pieces if stored.piece.rank is None and not stored.piece.key.is_tied_copy)
-    weights = [stored for stored in common if stored.piece.section == "model"]
+    files = {name: file.unpack() for receipt in receipts for name, file in receipt.files.items()}
+    pieces = PieceTable.merged(receipt.pieces for receipt in receipts)
     # Without an index, from_pretrained fails. With one, it would quietly load a part of the model.
-    if index_name and all(stored.piece.is_whole and str(stored.piece.key) == stored.piece.name for stored in weights):
+    if index_name and (weights := _whole_weights(pieces)) is not None:
         index = {
             "metadata": {"total_size": sum(stored.piece.nbytes for stored in weights)},
             "weight_map": {stored.piece.name: stored.file for stored in weights},
@@ -86,3 +89,15 @@ def seal(staging: Path, draft: Manifest, receipts: list[Receipt], index_name: st
                 side_files[name] = describe(path)
     non_finite = tuple(dict.fromkeys(name for receipt in receipts for name in receipt.non_finite))[:_MOST_NAMED]
     return replace(draft, files=files, side_files=side_files, pieces=pieces, non_finite=non_finite)
+
+
+def _whole_weights(pieces: PieceTable) -> list[Stored] | None:
+    """Return the common copy of each weight, or None unless each is one piece under its plain name."""
+    weights = []
+    for stored in pieces:
+        piece = stored.piece
+        if piece.section == "model" and piece.rank is None and not piece.key.is_tied_copy:
+            if not piece.is_whole or str(piece.key) != piece.name:
+                return None
+            weights.append(stored)
+    return weights

@@ -17,6 +17,7 @@ from paddle_resume import (
     MirrorError,
     get_last_checkpoint,
 )
+from paddle_resume.core import manifest
 from paddle_resume.core.user_input import parse_url
 from paddle_resume.manager.downloads import catch_up
 from paddle_resume.storage import FolderStore, ObjectStore
@@ -175,7 +176,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 
 def test_a_newer_format_is_not_passed_over(store, old, new):
-    rewrite(store, "checkpoint-2", format_version=2)
+    rewrite(store, "checkpoint-2", format_version=manifest.FORMAT_VERSION + 1)
     with pytest.raises(IncompatibleCheckpointError, match="Upgrade"):
         resumed(store.url, new)
 
@@ -184,7 +185,7 @@ def test_no_name_leads_out_of_the_folder(tmp_path, store, old, new):
     for name in ("../../escaped", f"/{tmp_path}/escaped", f"{WEIGHTS}/below", "manifest.json.pending"):
         store.write(f"checkpoint-1/{name}", b"x")
     assert "checkpoint-1/../../escaped" in store.names()
-    rewrite(store, "checkpoint-2", side_files={"../../escaped": {"size": 0, "xxh3": []}})
+    rewrite(store, "checkpoint-2", side_files={"../../escaped": {"size": 0, "xxh3": ""}})
     assert resumed(store.url, new) == 1
     assert (sorted(os.listdir(tmp_path)), os.listdir(new)) == (["new", "old"], ["checkpoint-1"])
     assert files(new / "checkpoint-1") == files(old / "checkpoint-1")

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from paddle_resume.core.geometry import first_coverage_fault
 from paddle_resume.core.listings import Census, bundle_pieces, decode_listings, encode_bundle
 from paddle_resume.core.pieces import Box, Piece
 from paddle_resume.core.table import PieceTable, Stored
@@ -42,6 +43,24 @@ def test_a_table_holds_each_piece_with_its_file_and_offset(stored):
         assert Counter(table.names(section)) == Counter({piece.name for piece in inside})
         for key in table.keys(section):
             assert table.pieces_of(key) == [piece for piece in inside if piece.key == key]
+
+
+@given(st.lists(rows, max_size=3))
+def test_merged_tables_equal_the_table_of_all_their_pieces(parts):
+    merged = PieceTable.merged(PieceTable.of(part).columns for part in parts)
+    assert list(merged) == list(PieceTable.of(each for part in parts for each in part))
+
+
+@given(
+    st.lists(st.builds(Stored, pieces, st.sampled_from("xy"), st.integers(0, 8)), max_size=4),
+    st.dictionaries(st.sampled_from("xy"), st.integers(0, 30)),
+)
+def test_a_table_finds_the_faults_that_a_look_at_each_piece_finds(stored, sizes):
+    table = PieceTable.of(stored)
+    outside = [each for each in stored if each.offset + each.piece.nbytes > sizes.get(each.file, -1)]
+    assert table.first_outside(sizes) in (outside or [None])
+    fault = first_coverage_fault(each.piece for each in stored if each.piece.rank is None)
+    assert (table.coverage_fault() is None) == (fault is None)
 
 
 @given(st.lists(st.lists(pieces, max_size=6), max_size=4), st.sets(st.sampled_from("ab")))

@@ -1,5 +1,6 @@
 """Tensor files, the manifest and encoded values: what is written comes back, and damage is found."""
 
+import base64
 import codecs
 import json
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -17,14 +19,15 @@ from safetensors.numpy import load_file
 
 from paddle_resume import CheckpointError, DamagedCheckpointError, IncompatibleCheckpointError, SaveError
 from paddle_resume.core import manifest, values
-from paddle_resume.core.manifest import BLOCK_SIZE
+from paddle_resume.core.manifest import BLOCK_SIZE, FORMAT_VERSION
 from paddle_resume.core.pieces import Piece
 from paddle_resume.formats import NATIVE
 from paddle_resume.formats.checkpoint import DTYPES
 from paddle_resume.formats.tensor_file import write_tensors
+from paddle_resume.storage import FolderStore
 from tests.kit.files import flip_bit
 from tests.kit.manifests import junk, mutated, signed
-from tests.kit.stores import payload, save
+from tests.kit.stores import payload, save, save_to
 
 pytestmark = pytest.mark.quick
 
@@ -62,9 +65,13 @@ def test_a_range_is_read_without_the_rest_of_its_file(tmp_path):
     assert NATIVE.open(path.parent).read(piece).view(np.float32).tolist() == [5, 6, 7, 8]
 
 
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    return (save(tmp_path_factory.mktemp("run"), 1, 1) / "manifest.json").read_bytes()
+def manifest_of(run, version):
+    return (save_to(FolderStore(run), 1, 1, format_version=version) / "manifest.json").read_bytes()
+
+
+@pytest.fixture(scope="module", params=range(1, FORMAT_VERSION + 1))
+def text(request, tmp_path_factory):
+    return manifest_of(tmp_path_factory.mktemp("run"), request.param)
 
 
 def decode(data):
@@ -83,8 +90,8 @@ def test_a_manifest_survives_an_editor(text):
 
 
 def test_a_newer_format_is_refused_by_name(text):
-    with pytest.raises(IncompatibleCheckpointError, match=r"format version 2.*Upgrade"):
-        decode(signed({"format_version": 2}))
+    with pytest.raises(IncompatibleCheckpointError, match=rf"format version {FORMAT_VERSION + 1}.*Upgrade"):
+        decode(signed({"format_version": FORMAT_VERSION + 1}))
 
 
 def test_a_manifest_with_a_second_version_is_damaged(text):
@@ -97,7 +104,7 @@ def test_a_manifest_with_a_second_version_is_damaged(text):
 @pytest.mark.parametrize("table", ["files", "side_files"])
 def test_a_manifest_cannot_point_out_of_its_folder(text, table, name):
     content = json.loads(text)
-    content[table][name] = {"size": 0, "xxh3": []}
+    content[table][name] = {"size": 0, "xxh3": [] if content["format_version"] == 1 else ""}
     with pytest.raises(DamagedCheckpointError, match="not a file inside"):
         decode(signed(content))
 
@@ -111,11 +118,80 @@ def test_a_manifest_cannot_point_out_of_its_folder(text, table, name):
         (lambda content: content["pieces"].append(content["pieces"][0]), "hold 8 elements"),
     ],
 )
-def test_a_manifest_must_add_up(text, change, message):
-    content = json.loads(text)
+def test_a_manifest_of_version_1_must_add_up(tmp_path, change, message):
+    content = json.loads(manifest_of(tmp_path, 1))
     change(content)
     with pytest.raises(DamagedCheckpointError, match=message):
         decode(signed(content))
+
+
+def column(kind, *numbers):
+    return base64.b64encode(np.array(numbers, kind).tobytes()).decode()
+
+
+THREE_ROWS = {"files": column("<u4", 0, 0, 1), "offsets": column("<u8", 0, 0, 0)}
+
+
+@pytest.mark.parametrize(
+    ("form", "columns", "message"),
+    [
+        ({}, {"offsets": column("<u8", 0, 10**6)}, "value lies outside"),
+        ({}, {"offsets": column("<u8", 2**64 - 1, 0)}, "weight lies outside"),
+        ({"shape": [2**60]}, {}, "lies outside"),
+        ({"shape": [2**62, 2**62]}, {}, "lies outside"),
+        ({"shape": [0]}, {"file_names": ["../secret", "manifest.json"]}, "lies outside '../secret'"),
+        ({"span": [0, 2]}, {}, "pieces of weight hold 2 elements"),
+        ({}, THREE_ROWS | {"patterns": [[0, 0], [1]]}, "pieces of weight hold 8 elements"),
+        ({"span": [0, 2]}, THREE_ROWS | {"patterns": [[0, 0], [1]]}, "pieces of weight overlap"),
+        ({"name": "weight"}, {}, "a form has a name"),
+        ({}, {"patterns": [[0], [2]]}, "form that is not listed"),
+        ({}, {"patterns": [[0, 1], []]}, "pattern is empty"),
+        ({}, {"patterns": [[0], [-1]]}, ">= 0"),
+        ({}, {"names": [["weight", 0], ["value", 2]]}, "pattern that is not listed"),
+        ({}, {"names": [["weight", 0], ["weight", 1]]}, "listed twice"),
+        ({}, THREE_ROWS, "not those of 2 pieces"),
+        ({}, {"offsets": "AAAA"}, "not those of 2 pieces"),
+        ({}, {"files": column("<u4", 0, 2)}, "file that is not listed"),
+        ({}, {"files": "?"}, "base64"),
+    ],
+)
+def test_a_manifest_of_version_2_must_add_up(tmp_path, form, columns, message):
+    content = json.loads(manifest_of(tmp_path, 2))
+    content["pieces"]["forms"][0] |= form
+    content["pieces"] |= columns
+    with pytest.raises(DamagedCheckpointError, match=message):
+        decode(signed(content))
+
+
+@pytest.mark.parametrize("sums", [[], ["0" * 16] * 2, ["0" * 14], ["z" * 16], "", "AAAA", column("<u8", 1, 2)])
+def test_a_file_needs_one_checksum_for_each_block(text, sums):
+    content = json.loads(text)
+    next(iter(content["files"].values()))["xxh3"] = sums
+    with pytest.raises(DamagedCheckpointError):
+        decode(signed(content))
+
+
+def test_too_many_pieces_are_neither_written_nor_read(text, monkeypatch):
+    content = decode(text)
+    monkeypatch.setattr(manifest, "MAX_PIECES", 1)
+    with pytest.raises(SaveError, match="limit is 1"):
+        manifest.encode(content)
+    with pytest.raises(DamagedCheckpointError, match="over 1 pieces"):
+        decode(text)
+
+
+def test_a_copy_of_a_manifest_keeps_its_version_and_its_identity(text):
+    assert manifest.encode(decode(text)) == text
+    content = json.loads(text)
+    told = msgspec.json.encode([content["global_step"], content["saved_at"], content["files"]])
+    assert decode(text).identity == manifest.checksum(told)
+
+
+def test_a_release_that_reads_only_version_1_finds_the_version_and_no_damage(text):
+    """Such a release checks the first line against the rest, and then looks up the version in the JSON."""
+    first, _, rest = text.partition(b"\n")
+    assert first == b'{"checksum":"%s",' % xxhash.xxh3_64_hexdigest(rest).encode()
+    assert json.loads(text)["format_version"] == decode(text).format_version
 
 
 @given(st.data(), junk)

@@ -1,6 +1,7 @@
 """Checkpoints that a release wrote keep opening. The fixtures are never written again.
 
-The folder of each of RUNS holds a checkpoint, and the last one of the same unbroken run.
+The folder of each of RUNS holds a checkpoint, and the last one of the same unbroken run. Versions 1 and 2 differ only
+in the manifest, so their fixtures have the same tensor files.
 """
 
 from functools import partial
