@@ -13,6 +13,7 @@ from paddle_resume.errors import CheckpointError
 T = TypeVar("T")
 
 NATIVE = "paddle_resume"  # the name of our own format
+IS_SNAPSHOT = "is_snapshot"  # a key of the metadata
 # These recorded flags differ between any two launches, so no comparison of flags mentions them.
 LAUNCH_FLAGS = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 

@@ -29,9 +29,10 @@ class BlockWriter:
         self._requests: deque[_Request] = deque()
         self._block = _aligned_block()
         # Network, FUSE and memory file systems have no block device, and many of them are slower with direct I/O.
-        self._is_direct = size >= BLOCK_SIZE and os.major(os.fstat(descriptor).st_dev) > 0 and self._set_direct(True)
-        if self._is_direct:
-            os.posix_fallocate(descriptor, 0, size)  # writes that extend a file would wait for each other
+        has_device = size >= BLOCK_SIZE and os.major(os.fstat(descriptor).st_dev) > 0
+        if has_device:
+            os.posix_fallocate(descriptor, 0, size)  # direct writes that extend a file would wait for each other
+        self._is_direct = has_device and self._set_direct(True)
 
     def write(self, data: Bytes) -> None:
         while data.size:

@@ -1,50 +1,70 @@
 """This module finds a run's snapshots, which lie outside its folder, on each node.
 
-A file in the run's folder holds a random id, and the snapshots' folder is named after that id and the run's path.
+A note in the run's folder holds a random id, and the snapshots' folder is named after that id and the run's path.
 So snapshots count for no other run, no copy of this run, and no run that takes its place.
 """
 
 import contextlib
+import os
 import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 from paddle_resume.core import names
 from paddle_resume.errors import SaveError
-from paddle_resume.storage import commit, lock
+from paddle_resume.storage import lock
 from paddle_resume.storage.describing import folder_id
 from paddle_resume.storage.folder import FolderStore
-from paddle_resume.storage.node_folders import NodeStore
 
-_ID = re.compile(rb"[0-9a-f]{32}")
+_NOTE = re.compile(rb"([0-9a-f]{32}) +(-1|[0-9]{1,18})\n")
+_NOTE_BYTES = 52
 
 
-def find(run: FolderStore, root: Path) -> NodeStore | None:
-    """Return the store of the snapshots that the run's last job took, or None if it took none. Call on all ranks."""
+class Note(NamedTuple):
+    """This is what a run's folder says of its snapshots."""
+
+    id: str
+    step: int = -1  # of the last checkpoint that the run committed there, or resumed from there
+
+
+def read_note(run: FolderStore) -> Note | None:
+    """Return the note of the run's last job, or None if that took no snapshots. Call on all ranks."""
     own = None
     with contextlib.suppress(OSError):
         if run.reads_own_folder and (path := run.location / names.SNAPSHOT_ID).is_file():
             with path.open("rb") as file:
-                own = _ID.match(file.read(32))
-    # A new node has no id, and one that sat out the last job has an older one.
-    ids = set(filter(None, run.coordinator.gather(own and own[0].decode())))
-    return NodeStore(root / f"{_prefix(run)}{ids.pop()}", run.coordinator) if len(ids) == 1 else None
+                own = _NOTE.fullmatch(file.read(_NOTE_BYTES))
+    # A new node has no note, and one that sat out the last job has an older id.
+    notes = list(filter(None, run.coordinator.gather(own and Note(own[1].decode(), int(own[2])))))
+    return max(notes) if len({note.id for note in notes}) == 1 else None
 
 
-def renew(run: FolderStore, root: Path) -> Path:
-    """Delete the run's snapshots, and return the path for its new ones. Call on all ranks."""
-    new = run.coordinator.gather(uuid.uuid4().hex)[0]
+def write_note(run: FolderStore, note: Note) -> None:
+    """Write the note to each disk. It has a fixed size, so one write replaces it whole. Call on all ranks."""
     with run.writing():
         if run.is_leader:
-            commit.write_durably(run.location / names.SNAPSHOT_ID, f"{new}\n".encode())
+            file = os.open(run.location / names.SNAPSHOT_ID, os.O_WRONLY | os.O_CREAT, 0o666)
+            with open(file, "wb") as stream:
+                stream.write(f"{note.id} {note.step:18}\n".encode())
+
+
+def folder_of(run: FolderStore, root: Path, note: Note) -> Path:
+    """Return the folder of the snapshots on this node. Call on all ranks."""
+    return root / f"{_prefix(run)}{note.id}"
+
+
+def renew(run: FolderStore, root: Path, step: int) -> Note:
+    """Delete the run's snapshots, and return the note for its new ones. Call on all ranks."""
+    write_note(run, note := Note(run.coordinator.gather(uuid.uuid4().hex)[0], step))
     prefix = _prefix(run)
     with run.coordinator.together():
         for folder in root.glob(f"{prefix}*"):
             # Another container may have a live run of the same path.
             if not lock.is_held(folder):
                 shutil.rmtree(folder, ignore_errors=True)
-    return root / f"{prefix}{new}"
+    return note
 
 
 def make_private(run: FolderStore, folder: Path) -> None:

@@ -50,6 +50,11 @@ class TrainerIO(ShardingIO):
             self._snapshots[0].close()
             self._snapshots = None
 
+    @property
+    def is_copying(self) -> bool:
+        """Whether a save or a snapshot may still be copying the optimizer's state."""
+        return self.saving or bool(self._snapshots and self._snapshots[0].saving)
+
     def wait_for_copy(self) -> None:
         super().wait_for_copy()
         if self._snapshots:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_resume.core import names
+from paddle_resume.core.info import IS_SNAPSHOT
 from paddle_resume.core.manifest import Metric
 from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
@@ -80,7 +81,11 @@ def find_best(restored: Restored, run: FolderStore) -> str | None:
     """Return the path that the best checkpoint at the time of `restored` has now. Call on all ranks."""
     if not (best := restored.metadata.get("best")):
         return None
-    step, source = names.step_of(best["name"]), run.at(restored.path.parent)
+    # A snapshot may have the best checkpoint's name, and is soon overwritten.
+    step, source = (
+        names.step_of(best["name"]),
+        run if IS_SNAPSHOT in restored.metadata else run.at(restored.path.parent),
+    )
     problem = f"is neither beside {restored.path} nor in {run.location}"
     for store, name in (
         ((run, best["name"]), (source, best["name"]), (source, restored.path.name)) if step is not None else ()

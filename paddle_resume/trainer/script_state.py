@@ -5,6 +5,7 @@ Those are its callbacks, its subclass of Trainer, its criterion, and an evaluati
 
 import contextlib
 import copy
+import inspect
 import itertools
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,6 +24,7 @@ from paddle_resume.trainer.hosts.protocols import Trainer
 
 EPOCH_EVENTS = ("on_epoch_begin", "on_epoch_end")
 _PREFIX, _EPOCH_COUNTERS, _KEPT_ITERATOR = "callback/", "trainer/epoch_counters", "trainer/kept_iterator"
+_WITHIN_COPY = ("on_save", "on_log", "on_step_begin", "on_load_data_end", "on_substep_end")
 _STOPPER, _PATIENCE = "EarlyStoppingCallback", "early_stopping_patience_counter"
 _EVALUATED = "_batches_evaluated"  # an attribute of the kept iterator, so that a new one starts at 0
 
@@ -101,6 +103,18 @@ def callbacks_taking(trainer: Trainer, *events: str) -> list[Any]:
     """Return the callbacks that take any of these events in code that is not the host's."""
     everyone = trainer.callback_handler.callbacks
     return [each for each in everyone if any(not lineage.package_of(getattr(each, event)) for event in events)]
+
+
+def may_change_optimizer(trainer: Trainer, event: str) -> bool:
+    """Return True if a callback may change the optimizer's state in this event, so that a copy of it must be complete.
+
+    Between a save and the next update, each wait costs a pause. So there a callback must mention an optimizer.
+    """
+    takers = callbacks_taking(trainer, event)
+    if event not in _WITHIN_COPY:
+        return bool(takers)
+    codes = (getattr(inspect.unwrap(getattr(each, event)), "__code__", None) for each in takers)
+    return any(code is None or "optim" in repr((code.co_varnames, code.co_names, code.co_consts)) for code in codes)
 
 
 def by_name(callbacks: Iterable[Any]) -> dict[str, Any]:

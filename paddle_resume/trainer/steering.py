@@ -155,6 +155,8 @@ class Steering:
         if self._is_leaving:
             self._epoch_ended = event == "on_epoch_end"
             return control
+        if self._io.is_copying and script_state.may_change_optimizer(self._trainer, event):
+            self._io.wait_for_copy()
         fire = functools.partial(call, event, args, state, control, **more)
         watching: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         match event:

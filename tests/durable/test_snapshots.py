@@ -4,6 +4,7 @@ import collections
 import errno
 import os
 import shutil
+import time
 from functools import partial
 
 import numpy as np
@@ -11,8 +12,9 @@ import pytest
 from paddlenlp import trainer as stock
 
 from paddle_resume import CheckpointError, Preempted, SaveError
+from paddle_resume.engine.buffers import Staged
 from paddle_resume.trainer.commits import Commits
-from tests.kit import models, runs
+from tests.kit import data, models, runs
 from tests.kit.files import flip_bit
 from tests.kit.runs import assert_exact, names_in
 
@@ -107,6 +109,55 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before_and_then_to_the_checkpoi
         assert sum("DAMAGED CHECKPOINT" in warning for warning in resumed.warnings) == count
 
 
+def test_damaged_snapshots_do_not_hold_up_a_run_that_has_no_checkpoint(tmp_path, unbroken):
+    crash(tmp_path, 3)
+    for snapshot in snapshots(tmp_path):
+        flip_bit(next(snapshot.glob("optimizer-*")), -1)
+    resumed = train(tmp_path)
+    assert_exact(resumed, unbroken, 0)
+    assert sum("is damaged, and is passed over" in warning for warning in resumed.warnings) == 2
+
+
+def test_a_snapshot_stands_in_for_a_damaged_checkpoint_of_its_step(tmp_path, unbroken):
+    crash(tmp_path, 8)
+    flip_bit(next(tmp_path.glob("out/checkpoint-8/optimizer-*")), -1)
+    assert_exact(train(tmp_path, init_seed=5), unbroken, 8)
+
+
+def test_a_snapshot_is_never_the_best_checkpoint(tmp_path):
+    best = {"evaluation_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True, "do_eval": True}
+    crash(tmp_path, 5, **best)
+    flip_bit(tmp_path / "out/checkpoint-4/manifest.json", -9)
+    resumed = train(tmp_path, **best, max_steps=7)
+    assert resumed.first_step == 5
+    assert resumed.trainer.state.best_model_checkpoint is None
+
+
+def test_a_script_that_names_its_checkpoint_hears_that_a_snapshot_is_dropped(tmp_path):
+    crash(tmp_path, 7)
+    resumed = train(tmp_path, tmp_path / "out/checkpoint-4")
+    assert resumed.first_step == 4
+    assert "snapshot of step 7 is dropped" in resumed.warnings[0]
+
+
+@pytest.mark.parametrize("event", ["on_epoch_end", "on_step_begin"])
+@pytest.mark.parametrize("flags", [{}, {"snapshot_dir": "", "use_async_save": True, "save_steps": 1}], ids=str)
+def test_a_callback_that_changes_the_moments_waits_for_their_copy(tmp_path, monkeypatch, event, flags):
+    def halve(self, args, state, control, optimizer, **kwargs):
+        for moment in optimizer._accumulators["moment1"].values():
+            moment.scale_(0.5)
+
+    options = {"model": models.Wide, "data": partial(data.Points, 8), "max_steps": 3, **flags}  # two steps an epoch
+    options["callbacks"] = [type("Halve", (stock.TrainerCallback,), {event: halve})]
+    expected = runs.run(tmp_path / "unbroken", **options | {"snapshot_dir": "", "save_strategy": "no"})
+    monkeypatch.setattr(Staged, "complete", lambda self, real=Staged.complete: (time.sleep(0.2), real(self))[1])
+    with pytest.raises(Crash):
+        train(tmp_path, **options | {"callbacks": [*options["callbacks"], partial(CrashAfter, 2)]})
+    resumed = train(tmp_path, **options)
+    assert resumed.first_step == 2
+    runs.assert_same_tensors(resumed.moments, expected.moments)
+
+
 def test_snapshots_that_are_not_finite_are_passed_over(tmp_path, unbroken):
     class Diverge(stock.TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):
@@ -127,9 +178,10 @@ def test_on_a_new_node_the_run_falls_back_and_says_so(tmp_path, unbroken):
     assert "no whole snapshot" in resumed.warnings[0]
 
 
-@pytest.mark.parametrize(("step", "doomed", "first"), [(3, "*", 0), (7, "checkpoint-*", 0), (11, "checkpoint-8", 4)])
-def test_deleting_checkpoints_goes_back_in_spite_of_the_snapshots(tmp_path, step, doomed, first):
-    crash(tmp_path, step)
+@pytest.mark.parametrize(("step", "doomed", "first"), [(3, "*", 0), (7, "checkpoint-*", 0), (8, "checkpoint-8", 4)])
+@pytest.mark.parametrize("interval", [1, 3])
+def test_deleting_checkpoints_goes_back_in_spite_of_the_snapshots(tmp_path, interval, step, doomed, first):
+    crash(tmp_path, step, snapshot_steps=interval)
     for path in (tmp_path / "out").glob(doomed):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     assert train(tmp_path).first_step == first
