@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+_SAVERS: dict[type, str] = {kind: kind.__name__ for kind in (bool, float, bytes, str, tuple, list, dict, type)}
+_SAVERS |= {type(None): "none", int: "long"}
+
 
 @dataclass(eq=False)
 class Instance:
@@ -27,7 +30,10 @@ class _Pickler(pickle._Pickler):
         self.save(value.state)
         self.write(pickle.BUILD)
 
-    dispatch: ClassVar[dict[type, Any]] = {**pickle._Pickler.dispatch, Instance: _save_instance}
+    # Importing dill, as the hosts do, puts its own functions into the base class's table.
+    dispatch: ClassVar[dict[type, Any]] = {Instance: _save_instance} | {
+        kind: getattr(pickle._Pickler, f"save_{name}") for kind, name in _SAVERS.items()
+    }
 
 
 def dump(value: object, path: Path) -> None:
