@@ -7,14 +7,9 @@ import paddle
 import pytest
 
 from paddle_resume import CheckpointError, ShardingIO
-from paddle_resume.core import names
-from tests.kit.runs import checkpoints, names_in, run
+from tests.kit.runs import checkpoints, names_in, run, steps_in
 
 EVALUATED = {"evaluation_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
-
-
-def steps_in(out):
-    return [names.step_of(path.name) for path in checkpoints(out)]
 
 
 def test_the_flags_combine_and_hold_across_a_resume(tmp_path):

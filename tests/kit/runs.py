@@ -168,6 +168,10 @@ def checkpoints(out):
     return sorted(Path(out).glob("checkpoint-*[0-9]"), key=lambda path: int(path.name.partition("-")[2]))
 
 
+def steps_in(out):
+    return [int(path.name.removeprefix("checkpoint-")) for path in checkpoints(out)]
+
+
 def names_in(out):
     return sorted(path.name for path in Path(out).iterdir() if path.name != ".lock")
 
