@@ -70,9 +70,8 @@ def measure(scratch: Path, size: str) -> dict[str, Any]:
     for folder in (*scratch.iterdir(), snapshot_dir(scratch / "snapshot")):
         shutil.rmtree(folder, ignore_errors=True)
 
-    for name in ("unified", "async"):
-        figures[name]["every step"] = train(name, "every step")
-        shutil.rmtree(scratch / name)
+    figures["async"]["every step"] = train("async", "every step")
+    shutil.rmtree(scratch / "async")
     time_machine()
     return figures
 
@@ -92,9 +91,10 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.output) as scratch, contextlib.ExitStack() as clean_up:
         clean_up.callback(shutil.rmtree, snapshot_dir(Path(scratch, "snapshot")), ignore_errors=True)
-        results = {size: measure(Path(scratch).resolve(), size) for size in options.sizes}
-        shares = bytes_by_rank(Path(scratch).resolve())
-    (options.output / "results.json").write_text(json.dumps({"sizes": results, "bytes_by_rank": shares}))
+        shares, results = bytes_by_rank(Path(scratch).resolve()), {}
+        for size in options.sizes:
+            results[size] = measure(Path(scratch).resolve(), size)
+            (options.output / "results.json").write_text(json.dumps({"sizes": results, "bytes_by_rank": shares}))
     text = tables(results, shares)
     (options.output / "results.md").write_text(text)
     chart(results[options.sizes[0]], options.output / "performance.png")

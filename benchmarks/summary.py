@@ -84,7 +84,6 @@ def _ratios(figures: dict[str, Any]) -> dict[str, str]:
             "async", write + delete
         ),
         "A step that saves, to a plain step | ": every_step("async"),
-        f"A step that saves, to a plain step: {UNIFIED} | ": every_step("unified"),
         "Blocked, to the best PaddleNLP format | 0.02": against(BLOCKED, DEFAULT, UNIFIED),
         "Time lost, to the best PaddleNLP format | 0.05": against(LOST, DEFAULT, UNIFIED),
         f"{COLD}, to the best PaddleNLP format | 0.4": against(COLD, DEFAULT, UNIFIED),
