@@ -18,7 +18,7 @@ from paddle_resume.formats.tensor_file import Payload
 from paddle_resume.log import logger
 from paddle_resume.state.checksums import checksums
 from paddle_resume.state.tensors import LiveTensor
-from paddle_resume.storage.folder import Disk
+from paddle_resume.storage.disks import Disk
 
 SPARE_BYTES = 64 << 20  # the limit for copying all ranks' own values to every disk
 

@@ -29,7 +29,8 @@ from paddle_resume.state.training import TrainingState
 from paddle_resume.storage import open_job_store
 from paddle_resume.storage.base import Staging
 from paddle_resume.storage.commit import wait_for_deletions
-from paddle_resume.storage.folder import Disk, FolderStore
+from paddle_resume.storage.disks import Disk
+from paddle_resume.storage.folder import FolderStore
 
 DEFAULT_TIMEOUT = 1800.0
 EXTRA = "extra/"  # the prefix of the caller's own values

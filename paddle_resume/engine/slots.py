@@ -21,7 +21,7 @@ from paddle_resume.state.tensors import LiveTensor
 from paddle_resume.state.training import TrainingState
 from paddle_resume.storage import FolderStore, commit
 from paddle_resume.storage.describing import numbered_folders
-from paddle_resume.storage.folder import Disk
+from paddle_resume.storage.disks import Disk
 
 _SLOTS = 2
 _MOMENTS = 2  # Adam's, each at least as large as its weight

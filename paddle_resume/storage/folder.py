@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -40,21 +39,13 @@ from paddle_resume.storage.describing import (
     was_saved_in,
     write_damage_note,
 )
+from paddle_resume.storage.disks import Disk, find_own_disk, writing_to
 from paddle_resume.storage.inventory import Inventory, Part, key_of
 
 _LOCK_ADVICE = "Stop it, or use another output_dir."
 READER_ADVICE = "Pass the folder of a checkpoint or of a run."
 
 _claiming: "weakref.WeakSet[FolderStore]" = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class Disk:
-    """The ranks that see the same folder as this rank. The first of them locks it, commits to it and rotates it."""
-
-    members: tuple[int, ...]
-    index: int = 0
-    count: int = 1  # of disks in the job
 
 
 class FolderStore(Store):
@@ -203,31 +194,20 @@ class FolderStore(Store):
     def locked(self, advice: str = _LOCK_ADVICE) -> contextlib.AbstractContextManager[Path]:
         return lock.locked(self.location, advice)
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """If the block fails to write on any rank, raise `SaveError` on all. Call on all ranks."""
-        with self.coordinator.together():
-            try:
-                yield
-            except OSError as error:
-                raise SaveError(f"Cannot write to {self.location}: {error}. Earlier checkpoints are intact.") from error
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        return writing_to(self.location, self.coordinator)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Lock the folder on every disk, check that all ranks can write to it, and set `disk`. Call on all ranks."""
-        groups: list[tuple[int, ...]] = []
-        left = list(range(self.coordinator.world_size()))
         with contextlib.ExitStack() as locks:
-            while left:
-                groups.append(self._claim_next_disk(left, locks))
-                left = sorted(set(left).difference(groups[-1]))
-                if left and self.shares_disk:
-                    raise SaveError(
-                        f"Rank {listed(left)} cannot see what rank 0 writes to its output_dir. Put that on a disk "
-                        "that all ranks share, or pass --save_on_each_node true."
-                    )
-            index = next(index for index, group in enumerate(groups) if self.coordinator.rank() in group)
-            self.disk = Disk(groups[index], index, len(groups))
+
+            def take_lock() -> None:
+                self._lock = locks.enter_context(self.locked())
+                locks.callback(setattr, self, "_lock", None)
+                _claiming.add(self)
+
+            self.disk = find_own_disk(self.location, self.coordinator, take_lock, must_share=self.shares_disk)
             yield
 
     def find_disk(self) -> None:
@@ -235,38 +215,6 @@ class FolderStore(Store):
         if not self.shares_disk:
             with self.claim():
                 pass
-
-    def _claim_next_disk(self, left: list[int], locks: contextlib.ExitStack) -> tuple[int, ...]:
-        """Return the ranks that see a folder which the first of `left` makes. Node names do not tell who shares."""
-        rank, probe = self.coordinator.rank(), None
-        try:
-            with self.writing():
-                if rank == left[0]:
-                    self._lock = locks.enter_context(self.locked())
-                    locks.callback(setattr, self, "_lock", None)
-                    _claiming.add(self)
-                    probe = commit.new_staging(self.location)
-            folder = self.location / str(self.coordinator.gather(probe and probe.name)[left[0]])
-            with self.writing():
-                if sees := rank in left and _is_visible(folder):
-                    (folder / str(rank)).touch()
-            seeing = tuple(each for each, saw in enumerate(self.coordinator.gather(sees)) if saw)
-            with self.coordinator.together():
-                if probe:
-                    self._check_rename(probe)
-            return seeing
-        finally:
-            if probe:
-                shutil.rmtree(probe, ignore_errors=True)
-
-    def _check_rename(self, probe: Path) -> None:
-        try:
-            commit.delete(probe)
-        except OSError as error:
-            raise SaveError(
-                f"The file system of {self.location} cannot rename a folder that holds files, which a commit needs: "
-                f"{error}. If it is a mounted bucket, save to a disk, and pass the bucket as --checkpoint_mirror."
-            ) from error
 
     def recover(self) -> None:
         """Finish or take back a save that a kill cut short, and clear away what it left. Call on all ranks."""
@@ -441,11 +389,3 @@ def _keep_as(target: Path, manifest: Manifest) -> str | None:
         return names.DAMAGED
     is_worse = new.non_finite and not old.non_finite
     return names.OTHER if old.fault or old.is_renamed or is_worse or not new.has_seen(old) else None
-
-
-def _is_visible(folder: Path) -> bool:
-    """Return True if this rank sees the folder. NFS remembers that a name was absent until its parent is listed."""
-    for parent in () if os.path.isdir(folder) else reversed(folder.absolute().parents):
-        with contextlib.suppress(OSError):
-            os.listdir(parent)
-    return folder.is_dir()
