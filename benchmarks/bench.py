@@ -37,6 +37,10 @@ def case(script: str, folder: Path, *words: object) -> Any:
     return json.loads(result.read_text())
 
 
+def checkpoints(run: Path) -> list[Path]:
+    return sorted(run.glob("checkpoint-*"), key=lambda path: (len(path.name), path))
+
+
 def measure(scratch: Path, size: str) -> dict[str, Any]:
     def train(name: str, mode: str) -> Any:
         print(f"{size}: {name}, {mode}", flush=True)
@@ -46,7 +50,11 @@ def measure(scratch: Path, size: str) -> dict[str, Any]:
         for name, samples in case("baselines.py", scratch / "machine", shapes, "machine").items():
             figures["machine"].setdefault(name, []).extend(samples)
 
-    figures: dict[str, Any] = {name: train(name, "saves") | {"cold": [], "warm": []} for name in FORMATS}
+    figures: dict[str, Any] = {}
+    for name in FORMATS:
+        figures[name] = train(name, "saves") | {"cold": [], "warm": []}
+        for older in checkpoints(scratch / name)[:-1]:  # only the last is resumed
+            shutil.rmtree(older)
     shapes, figures["machine"] = json.dumps(figures["sync"]["shapes"]), {}
     time_machine()
     figures["snapshot"] = {"every step": train("snapshot", "every step"), "warm": []}
@@ -61,7 +69,7 @@ def measure(scratch: Path, size: str) -> dict[str, Any]:
             figures[name]["cold"].append(train(name, "resume"))
             # A stock save leaves its files in the cache, and ours does not.
             if name in ("stock", "unified", "flex"):
-                read_into_cache(max((scratch / name).glob("checkpoint-*"), key=lambda path: (len(path.name), path)))
+                read_into_cache(checkpoints(scratch / name)[-1])
                 figures[name]["warm"].append(train(name, "resume"))
         figures["snapshot"]["warm"].append(train("snapshot", "resume"))
         if has_torch:
@@ -86,7 +94,7 @@ def bytes_by_rank(scratch: Path) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
-    parser.add_argument("--output", type=Path, default="bench_output", help="on the disk to measure; needs 35 GB")
+    parser.add_argument("--output", type=Path, default="bench_output", help="on the disk to measure; needs 20 GB")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.output) as scratch, contextlib.ExitStack() as clean_up:
