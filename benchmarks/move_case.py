@@ -10,7 +10,7 @@ from measure import SIZES, memory, report, reset_peak
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 from paddle_resume import ShardingIO, Trainer, TrainingArguments, cpu_fleet
-from paddle_resume.formats.tensor_file import BlockReader
+from paddle_resume.formats.block_reader import BlockReader
 
 MAIN_GRAD = {"bf16": True, "fp16_opt_level": "O1", "amp_master_grad": True}  # the CPU stays in float32
 LAYOUTS: dict[str, dict[str, Any]] = {

@@ -4,16 +4,13 @@ Filling the cache takes a core from training, and pushes the training data out.
 """
 
 import contextlib
-import fcntl
-import mmap
 import os
 import threading
 from collections import deque
 
-import numpy as np
-
 from paddle_resume.core.manifest import BLOCK_SIZE, File, checksum
 from paddle_resume.core.pieces import Bytes
+from paddle_resume.formats.direct_io import allocate_aligned, gains_by_direct_io, set_direct
 
 _IN_FLIGHT = 2  # blocks that the disk works on while the next one is filled
 _CACHED_BLOCKS = 64  # without direct I/O, the cache is emptied after so many
@@ -27,12 +24,11 @@ class BlockWriter:
         self._descriptor = descriptor
         self._sums: list[str] = []
         self._requests: deque[_Request] = deque()
-        self._block = _aligned_block()
-        # Network, FUSE and memory file systems have no block device, and many of them are slower with direct I/O.
-        has_device = size >= BLOCK_SIZE and os.major(os.fstat(descriptor).st_dev) > 0
+        self._block = allocate_aligned()
+        has_device = gains_by_direct_io(descriptor, size)
         if has_device:
             os.posix_fallocate(descriptor, 0, size)  # direct writes that extend a file would wait for each other
-        self._is_direct = has_device and self._set_direct(True)
+        self._is_direct = has_device and set_direct(descriptor, True)
 
     def write(self, data: Bytes) -> None:
         while data.size:
@@ -48,7 +44,7 @@ class BlockWriter:
         self._wait_for_all()
         if (rest := self._block[: self.size % BLOCK_SIZE]).size:
             if self._is_direct:
-                self._set_direct(False)  # it takes only whole sectors
+                set_direct(self._descriptor, False)  # it takes only whole sectors
             self._sums.append(checksum(rest.data))
             _write_at(self._descriptor, rest, self.size - rest.size)
         self._empty_cache()
@@ -57,7 +53,7 @@ class BlockWriter:
     def _send_block(self) -> None:
         self._requests.append(_Request(self._descriptor, self._block, self.size - BLOCK_SIZE))
         self._sums.append(checksum(self._block.data))
-        self._block = self._requests.popleft().wait() if len(self._requests) > _IN_FLIGHT else _aligned_block()
+        self._block = self._requests.popleft().wait() if len(self._requests) > _IN_FLIGHT else allocate_aligned()
         if not self._is_direct and len(self._sums) % _CACHED_BLOCKS == 0:
             self._empty_cache()
 
@@ -69,13 +65,6 @@ class BlockWriter:
         os.fsync(self._descriptor)  # only clean pages can be dropped
         with contextlib.suppress(OSError):
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
-    def _set_direct(self, is_on: bool) -> bool:
-        """Return False if the file system refuses."""
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT if is_on else 0)
-            return True
-        return False
 
 
 class _Request:
@@ -101,11 +90,6 @@ class _Request:
         if self._error:
             raise self._error
         return self._block
-
-
-def _aligned_block() -> Bytes:
-    memory = np.empty(BLOCK_SIZE + mmap.PAGESIZE, np.uint8)
-    return memory[-memory.ctypes.data % mmap.PAGESIZE :][:BLOCK_SIZE]
 
 
 def _write_at(descriptor: int, data: Bytes, offset: int) -> None:

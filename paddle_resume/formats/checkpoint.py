@@ -27,7 +27,8 @@ from paddle_resume.core.stretches import Stretch, merged
 from paddle_resume.core.table import Pattern, PieceTable, Stored
 from paddle_resume.errors import DamagedCheckpointError, UnreadableCheckpointError, read_failure
 from paddle_resume.formats import nodes
-from paddle_resume.formats.tensor_file import BlockReader, Reader, describe
+from paddle_resume.formats.block_reader import BlockReader
+from paddle_resume.formats.tensor_file import Reader, describe
 
 CONFIG = "config.json"  # the model's configuration, beside the tensors in every format
 CHUNK = 2 << 20  # elements, of a tensor that is worked through a part at a time

@@ -16,8 +16,8 @@ from paddle_resume.core.pieces import Piece
 from paddle_resume.errors import CheckpointError, DamagedCheckpointError
 from paddle_resume.formats import base, nodes
 from paddle_resume.formats.base import Advance, Contents, Fault, Findings, Format, Meter, TensorEntry, silent
+from paddle_resume.formats.block_reader import BlockReader
 from paddle_resume.formats.checkpoint import DTYPES, Checkpoint, file_size
-from paddle_resume.formats.tensor_file import BlockReader
 
 
 class NativeFormat(Format):

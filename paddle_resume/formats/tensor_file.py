@@ -1,20 +1,19 @@
-"""This module writes and reads safetensors files, with a checksum for each block.
+"""This module writes safetensors files, with a checksum for each block.
 
-The safetensors library needs all of a file's tensors in memory at once, cannot hash as it writes, and cannot check
-a range as it reads.
+The safetensors library needs all of a file's tensors in memory at once, and cannot hash as it writes.
 """
 
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from paddle_resume.core.manifest import BLOCK_SIZE, File, Stored, checksum
 from paddle_resume.core.pieces import ITEM_SIZES, MASTER, Bytes, Piece
-from paddle_resume.errors import DamagedCheckpointError, SaveError, read_failure
+from paddle_resume.errors import SaveError
 from paddle_resume.formats.block_writer import BlockWriter
 
 # The bits of infinity in each type. Those of every NaN are higher, if the sign is left out.
@@ -117,42 +116,3 @@ class Reader(Protocol):
     """A source of the bytes of one file."""
 
     def read_into(self, offset: int, out: Bytes) -> None: ...
-
-
-class BlockReader:
-    """A `Reader` that checks each block against its checksum before it hands out any of its bytes."""
-
-    def __init__(self, path: Path, expected: File, block_size: int) -> None:
-        self.path = path
-        self._expected = expected
-        self._block_size = block_size
-        # The last block that was read in part is kept, since neighbouring tensors share it.
-        self._kept = np.empty(min(block_size, expected.size), np.uint8)
-        self._kept_index: int | None = None
-
-    def read_into(self, offset: int, out: Bytes) -> None:
-        try:
-            with self.path.open("rb") as file:
-                while out.size:
-                    index, skip = divmod(offset, self._block_size)
-                    length = min(self._block_size, self._expected.size - index * self._block_size)
-                    count = min(length - skip, out.size)
-                    if count == length:
-                        self._read_block(file, index, out[:count])
-                    else:
-                        if self._kept_index != index:
-                            self._kept_index = None
-                            self._read_block(file, index, self._kept[:length])
-                            self._kept_index = index
-                        out[:count] = self._kept[skip : skip + count]
-                    offset, out = offset + count, out[count:]
-        except OSError as error:
-            raise read_failure(self.path, error) from error
-
-    def _read_block(self, file: BinaryIO, index: int, out: Bytes) -> None:
-        start = file.seek(index * self._block_size)
-        count = file.readinto(out.data)  # type: ignore[attr-defined]
-        if count != out.size or checksum(out.data) != self._expected.xxh3[index]:
-            raise DamagedCheckpointError(
-                f"{self.path} does not match its checksum in bytes {start} to {start + out.size}."
-            )

@@ -13,7 +13,7 @@ from paddle_resume.core import teams
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.manifest import BLOCK_SIZE
 from paddle_resume.core.pieces import Place, cut_evenly
-from paddle_resume.formats.tensor_file import BlockReader
+from paddle_resume.formats.block_reader import BlockReader
 from paddle_resume.storage import FolderStore
 from tests.kit.files import flip_bit
 from tests.kit.forks import on_ranks

@@ -40,7 +40,9 @@ def assert_holds(path, file, size):
     expected = DATA[:size].tobytes()
     assert path.read_bytes() == expected
     assert file.size == size
-    assert file.xxh3 == tuple(xxhash.xxh3_64_hexdigest(expected[at:][:BLOCK_SIZE]) for at in range(0, size, BLOCK_SIZE))
+    assert list(file.xxh3) == [
+        xxhash.xxh3_64_hexdigest(expected[at:][:BLOCK_SIZE]) for at in range(0, size, BLOCK_SIZE)
+    ]
 
 
 @pytest.mark.parametrize("root", [None, "/dev/shm"])
