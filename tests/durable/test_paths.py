@@ -197,7 +197,7 @@ def test_an_edited_side_file_is_named_and_does_no_harm(out, unbroken, log):
 def test_another_model_or_optimizer_is_refused_by_name(tmp_path):
     run(tmp_path, model=models.Smooth, max_steps=2)
     with pytest.raises(
-        IncompatibleCheckpointError, match=r"(?s)not in the checkpoint: calls, first.weight.*only in the"
+        IncompatibleCheckpointError, match=r"(?s)not in the checkpoint: calls, first.bias, first.weight.*only in the"
     ):
         run(tmp_path, "auto")
     with pytest.raises(IncompatibleCheckpointError, match=r"layers.0.weight \(saved F32\[4, 8\], now F32\[4, 9\]\)"):
@@ -237,7 +237,7 @@ def test_a_folder_of_weights_needs_the_flag(tmp_path, how):
     with pytest.raises(IncompatibleCheckpointError, match=r"only weights.*from_pretrained.*--ignore_load_lr_and_optim"):
         run(tmp_path / "out", tmp_path / "weights", **LLAMA)
     assert_same_tensors(loads_weights_only(tmp_path / "weights", tmp_path / "out", **LLAMA), weights_of(model))
-    with pytest.raises(IncompatibleCheckpointError, match=r"not in the checkpoint: calls, first.weight"):
+    with pytest.raises(IncompatibleCheckpointError, match=r"not in the checkpoint: calls, first.bias, first.weight"):
         loads_weights_only(tmp_path / "weights", tmp_path / "out")
 
 

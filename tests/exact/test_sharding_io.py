@@ -122,8 +122,8 @@ def test_the_bytes_of_a_small_tensor_do_not_drag_its_buffer_along():
     flat = paddle.arange(1_000_000, dtype="float32")
     with mock.patch.object(paddle.Tensor, "numpy", side_effect=AssertionError("it copies the whole buffer")):
         data = cpu_bytes(flat[1000:1010])
+    flat.zero_()  # a view, which would keep the buffer alive, would change with it
     assert data.view("float32").tolist() == list(range(1000, 1010))
-    assert data.flags.owndata
 
 
 def test_a_bfloat16_model_opens_with_from_pretrained(tmp_path):

@@ -195,6 +195,7 @@ ends = [list(stopped(folder / "run/checkpoint-2", folder / "to/export", number))
 
 def test_memory_stays_near_one_tensor(tmp_path, monkeypatch):
     monkeypatch.setattr("paddle_resume.formats.checkpoint.CHUNK", 1 << 18)
+    monkeypatch.setattr("paddle_resume.formats.block_writer._IN_FLIGHT", 0)  # its blocks are large beside these tensors
     tensors = {f"w{index}": np.full((512, 1024), index, "float32") for index in range(24)}
     a, b = save(tmp_path / "a", 1, tensors, cut=flat), save(tmp_path / "b", 1, tensors, cut=fused)
     for words in (("verify", b, "--finite"), ("diff", a, b), ("export", b, tmp_path / "export", "--dtype", "bf16")):

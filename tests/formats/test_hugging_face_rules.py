@@ -107,7 +107,8 @@ def test_a_new_type_comes_from_the_master_weights_and_overrides_the_rules(tmp_pa
     assert safe_open(tmp_path / "hf/model.safetensors", "numpy").metadata() == {"format": "pt"}
 
 
-def test_an_export_holds_few_tensors_at_a_time(tmp_path):
+def test_an_export_holds_few_tensors_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("paddle_resume.formats.block_writer._IN_FLIGHT", 0)  # its blocks are large beside these tensors
     stack = np.ones((32, 512, 512), np.float32)
     targets = ", ".join(f"experts.{number}" for number in range(len(stack)))
     save(tmp_path, {"mlp.experts.weight": stack}, [f"mlp.experts.weight -> {targets}, axis=0"], ["experts.weight"])
