@@ -14,11 +14,15 @@ from tests.kit.layouts import LAYOUTS, Layout, sharded
 ONE = LAYOUTS["one process"]
 NOISY = {"model": partial(llms.gpt, dropout=0.1), "max_grad_norm": 0.5, "weight_decay": 0.1, "adam_epsilon": 1e-8}
 SAMPLE = ("one process", "tensor", "split_param", "pipeline", "stage 2, overlap", "stage 3")
+# With accumulation, Paddle adds to gradients that it is still reducing, so even two stock runs can differ.
+STEADY = LAYOUTS | {
+    "stage 2, overlap": Layout(2, LAYOUTS["stage 2, overlap"].flags | {"gradient_accumulation_steps": 1})
+}
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in SAMPLE else pytest.mark.long) for n in LAYOUTS])
 def test_a_background_save_resumes_exactly(tmp_path, name):
-    assert_travels(tmp_path, LAYOUTS[name], **NOISY, **ASYNC)
+    assert_travels(tmp_path, STEADY[name], **NOISY, **ASYNC)
 
 
 @pytest.mark.parametrize("name", ["one process", "stage 1"])

@@ -121,7 +121,8 @@ def test_an_adapter_is_refused_with_a_way_out_that_works(folder):
     lora = [*jobs.STAGES["LoRA"], "max_steps=4"]
     jobs.train(folder, 1, *lora)
     assert "Export it with --format weights" in refusal(folder / "out/checkpoint-4")
-    assert command.ok("export", folder / "out/checkpoint-4", folder / "adapter")["notes"] == []
+    [note] = command.ok("export", folder / "out/checkpoint-4", folder / "adapter")["notes"]
+    assert note.startswith("Load this adapter without tensor parallel")
     jobs.train(folder, 1, *lora, "lora_path=./adapter", "output_dir=again", "learning_rate=0.0", "min_lr=0.0")
     assert_same_weights(folder / "again", folder / "out")
 
