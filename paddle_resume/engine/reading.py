@@ -17,8 +17,8 @@ from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.state import devices, topology, transfer
 from paddle_resume.state.tensors import LiveTensor, assign, writable_bytes, written_in_place
 
-_READERS = 2
-_BATCHES = 40  # the batches that wait in CPU memory for a device then hold under a tenth of the state
+_READERS = 4  # the kernel does not read ahead of direct reads
+_BATCHES = 60  # the batches that wait in CPU memory for a device then hold under a tenth of the state
 _BATCH_BYTES = (16 << 20, 256 << 20)
 
 
