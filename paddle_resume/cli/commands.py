@@ -22,6 +22,13 @@ _DTYPES = inputs.Word(
 _json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object, also for an error.")
 _path = click.argument("path", type=inputs.SOURCE)
 _run = click.argument("run", type=inputs.SOURCE)
+_shard_size = click.option(
+    "--shard-size",
+    "--max-shard-size",
+    type=inputs.SIZE,
+    help=f"The most weights in one file, such as 2GB or 500MiB. The default is {_DEFAULT_SHARD_SIZE}.",
+)
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace DEST and all that it holds.")
 
 
 @click.group(
@@ -35,7 +42,7 @@ _run = click.argument("run", type=inputs.SOURCE)
 @click.version_option(__version__, message="paddle-resume %(version)s")
 @_json
 def command() -> None:
-    """Look into, check, compare, export and prune checkpoints without Paddle, or run a PaddleFormers job.
+    """Look into, check, compare, export, average and prune checkpoints without Paddle, or run a PaddleFormers job.
 
     RUN is a run's folder, the Trainer's output_dir. PATH is a checkpoint's folder or a run's. Either may
     be a URL such as s3://bucket/run.
@@ -79,16 +86,21 @@ def inspect(path: "Source", tensors: bool, arguments: bool) -> Report:
 @command.command()
 @_path
 @click.option("--finite", is_flag=True, help="Also fail if a tensor holds NaN or infinity.")
+@click.option(
+    "--record",
+    is_flag=True,
+    help="Leave a note in a damaged checkpoint, so that rotation and prune stop counting it. Clear an intact one's.",
+)
 @_json
 @inputs.with_sources
-def verify(path: "Source", finite: bool) -> Report:
+def verify(path: "Source", finite: bool, record: bool) -> Report:
     """Check every byte, and name what is damaged.
 
     Also checks that the saved pieces cover each tensor exactly once. For a run's folder, it checks all checkpoints.
     """
     from paddle_resume.cli import verifying
 
-    return verifying.verify(path, finite=finite)
+    return verifying.verify(path, finite=finite, record=record)
 
 
 @command.command()
@@ -144,12 +156,7 @@ def latest(run: "Source", quick: bool) -> Report:
     "of PaddleNLP and PaddleFormers resume.",
 )
 @click.option("--dtype", type=_DTYPES, help="Convert the weights, from master weights where there are any.")
-@click.option(
-    "--shard-size",
-    "--max-shard-size",
-    type=inputs.SIZE,
-    help=f"The most weights in one file, such as 2GB or 500MiB. The default is {_DEFAULT_SHARD_SIZE}.",
-)
+@_shard_size
 @click.option(
     "--visible-cards",
     "visible_devices",
@@ -157,7 +164,7 @@ def latest(run: "Source", quick: bool) -> Report:
     metavar="N",
     help="For a unified or flex export of a GPU run: how many devices each process of the stock Trainer will see.",
 )
-@click.option("--overwrite", is_flag=True, help="Replace DEST and all that it holds.")
+@_overwrite
 @_json
 @inputs.with_sources
 def export(
@@ -184,6 +191,63 @@ def export(
         raise click.UsageError("--visible-cards is for --format unified and flex.")
     shard_size = shard_size or inputs.parse_size(_DEFAULT_SHARD_SIZE)
     return exporting.export(path, dest, exporting.Options(form, dtype, shard_size, visible_devices, overwrite))
+
+
+@command.command()
+@click.argument("paths", metavar="PATH...", type=inputs.SOURCE, nargs=-1, required=True)
+@click.option("--output", "-o", "dest", type=inputs.FOLDER, metavar="DEST", required=True, help="The folder to write.")
+@click.option(
+    "--last",
+    type=click.IntRange(2),
+    metavar="N",
+    help="Take N checkpoints of one run: its newest, and the intact ones that it was trained from.",
+)
+@click.option(
+    "--weights",
+    type=inputs.WEIGHTS,
+    help="The share of each checkpoint, such as 1,2,1; with --last, the oldest first. By default, all are equal.",
+)
+@click.option(
+    "--format",
+    "form",
+    type=inputs.Word("weights", "hf", short={"huggingface": "hf"}),
+    default="weights",
+    help="weights (the default) or hf, as for export.",
+)
+@click.option("--dtype", type=_DTYPES, help="The type of the result. The default is that of the saved weights.")
+@_shard_size
+@_overwrite
+@_json
+@inputs.with_sources
+def average(
+    paths: tuple["Source", ...],
+    dest: Path,
+    last: int | None,
+    weights: tuple[float, ...] | None,
+    form: str,
+    dtype: str | None,
+    shard_size: int | None,
+    overwrite: bool,
+) -> Report:
+    """Export the mean of several checkpoints' weights.
+
+    Name two or more checkpoints of one model, or one run with --last. Their layouts and formats may differ. Master
+    weights are used where there are any. Side files and integer tensors come from the highest step.
+    """
+    from paddle_resume.cli import averaging, exporting
+
+    if last and len(paths) > 1:
+        raise click.UsageError("--last takes one run. To average checkpoints of several, name each, without --last.")
+    if (count := last or len(paths)) < 2:
+        raise click.UsageError(
+            "An average needs two checkpoints or more. Name them, or a run with --last N. For one, use export."
+        )
+    if weights and len(weights) != count:
+        raise click.UsageError(
+            f"--weights needs one number for each of the {count} checkpoints, and has {len(weights)}."
+        )
+    options = exporting.Options(form, dtype, shard_size or inputs.parse_size(_DEFAULT_SHARD_SIZE), None, overwrite)
+    return averaging.average(paths, last, weights, dest, options)
 
 
 @command.command()

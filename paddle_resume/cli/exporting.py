@@ -7,6 +7,8 @@ from paddle_resume.cli import output
 from paddle_resume.cli.output import Report
 from paddle_resume.cli.sources import Source
 from paddle_resume.errors import UnsupportedError
+from paddle_resume.formats.base import Meter
+from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.formats.export import flex, hugging_face, unified, weights
 from paddle_resume.storage.destination import building, refuse_unsafe
 
@@ -34,25 +36,35 @@ def export(source: Source, target: Path, options: Options) -> Report:
             "To convert it, resume from it with paddle_resume, save once, and export that."
         )
     refuse_unsafe(target, checkpoint.path, overwrite=options.overwrite)
-    write_all, advice = RESUMABLE.get(options.format, (None, ""))
-    with building(target, overwrite=options.overwrite) as folder:
-        if write_all:
-            notes = write_all(checkpoint, folder, output.meter, devices=options.visible_devices)
-        else:
-            write = hugging_face.write if options.format == "hf" else weights.write
-            notes = write(checkpoint, folder, output.meter, dtype=options.dtype, shard_size=options.shard_size)
-        sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
-    total = sum(sizes.values())
-    lines = [f"Exported {checkpoint.path} to {target}: {output.counted(len(sizes), 'file')}, {output.size(total)}."]
-    if advice:
+    sizes, notes = write(checkpoint, target, options, output.meter)
+    lines = [f"Exported {checkpoint.path} to {target}: {describe_files(sizes)}."]
+    if options.format in RESUMABLE:
+        _, advice = RESUMABLE[options.format]
         lines.append(advice.format(path=target, run=target.parent))
     data = {
         "source": checkpoint.path,
         "path": target,
         "format": options.format,
         "global_step": checkpoint.step,
-        "bytes": total,
+        "bytes": sum(sizes.values()),
         "files": sorted(sizes),
         "notes": notes,
     }
     return Report(data, lines + [f"Note: {note}" for note in notes])
+
+
+def write(checkpoint: Checkpoint, target: Path, options: Options, meter: Meter) -> tuple[dict[str, int], list[str]]:
+    """Publish the export as `target`. Return the size of each of its files, and notes for the user."""
+    with building(target, overwrite=options.overwrite) as folder:
+        if options.format in RESUMABLE:
+            write_all, _ = RESUMABLE[options.format]
+            notes = write_all(checkpoint, folder, meter, devices=options.visible_devices)
+        else:
+            write_weights = hugging_face.write if options.format == "hf" else weights.write
+            notes = write_weights(checkpoint, folder, meter, dtype=options.dtype, shard_size=options.shard_size)
+        sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    return sizes, notes
+
+
+def describe_files(sizes: dict[str, int]) -> str:
+    return f"{output.counted(len(sizes), 'file')}, {output.size(sum(sizes.values()))}"

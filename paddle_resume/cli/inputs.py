@@ -1,5 +1,6 @@
 """This module holds the types of the command's arguments, which take paths, sizes and words as people type them."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -48,7 +49,8 @@ def with_sources(command: Callable[..., Report]) -> Callable[..., Report]:
     def run(**options: Any) -> Report:
         from paddle_resume.cli.sources import Source, run_with
 
-        return run_with([each for each in options.values() if isinstance(each, Source)], lambda: command(**options))
+        values = (each for value in options.values() for each in (value if isinstance(value, tuple) else [value]))
+        return run_with([each for each in values if isinstance(each, Source)], lambda: command(**options))
 
     return run
 
@@ -57,6 +59,14 @@ def _tolerance(text: str) -> float:
     if not 0 <= (value := float(text)) < float("inf"):
         raise ValueError(f"{text!r} is not a number from 0 on.")
     return value
+
+
+def _weights(text: str) -> tuple[float, ...]:
+    with contextlib.suppress(ValueError):
+        weights = tuple(map(float, re.split(r"\s*,\s*|\s+", text.strip().strip("[]()").strip().removesuffix(","))))
+        if all(0 < weight < float("inf") for weight in weights):
+            return weights
+    raise ValueError(f"{text!r} is not a list of numbers above 0. Write one such as 1,2,1.")
 
 
 class Word(click.Choice):  # type: ignore[type-arg]
@@ -85,4 +95,4 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 FOLDER, SIZE, TOLERANCE = _Parsed("folder", _folder), _Parsed("size", parse_size), _Parsed("number", _tolerance)
-SOURCE = _Parsed("folder or URL", _source)
+SOURCE, WEIGHTS = _Parsed("folder or URL", _source), _Parsed("numbers", _weights)

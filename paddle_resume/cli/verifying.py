@@ -3,8 +3,8 @@
 from typing import Any
 
 from paddle_resume import formats
-from paddle_resume.cli import output
-from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, Report
+from paddle_resume.cli import output, recording
+from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, WRONG_USE, Report
 from paddle_resume.cli.sources import Source, shown_path
 from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.errors import UnreadableCheckpointError, listed
@@ -12,7 +12,7 @@ from paddle_resume.formats.base import Fault
 from paddle_resume.manager.manager import RotatedError
 
 
-def verify(source: Source, *, finite: bool) -> Report:
+def verify(source: Source, *, finite: bool, record: bool) -> Report:
     if not (found := source.list_checkpoints()):
         raise source.store.not_found()
     # In a run, such a folder may be a save that is still being written.
@@ -20,21 +20,24 @@ def verify(source: Source, *, finite: bool) -> Report:
     results, rotated = [], []
     for info in found:
         try:
-            results.append(source.manager.try_one(lambda each: _result(each, source, finite), info))
+            results.append(source.manager.try_one(lambda each: _result(each, source, finite, record), info))
         except RotatedError:
             if source.named:
                 raise
             rotated.append(shown_path(info))
-    lines = [line for result in results for line in _lines(result, finite)]
+    lines = []
+    for result in results:
+        lines += _lines(result, finite)
+        lines += [f"  {recording.OUTCOMES[outcome]}"] if (outcome := result.get("record")) else []
     lines += [f"{each}: skipped, as its save has not finished." for each in skipped]
     lines += [f"{each}: skipped, as it was deleted meanwhile." for each in rotated]
     ok = all(result["ok"] for result in results)
-    return Report(
-        {"ok": ok, "checkpoints": results, "skipped": skipped + rotated}, lines, FINE if ok else DAMAGED_OR_DIFFERENT
-    )
+    has_failed = any(result.get("record") in recording.FAILURES for result in results)
+    status = DAMAGED_OR_DIFFERENT if not ok else WRONG_USE if has_failed else FINE
+    return Report({"ok": ok, "checkpoints": results, "skipped": skipped + rotated}, lines, status)
 
 
-def _result(info: CheckpointInfo, source: Source, finite: bool) -> dict[str, Any]:
+def _result(info: CheckpointInfo, source: Source, finite: bool, record: bool) -> dict[str, Any]:
     if info.format is None and isinstance(info.fault, UnreadableCheckpointError):
         raise info.fault
     found = formats.verify(source.manager.store.open(info), output.meter, finite=finite)
@@ -50,6 +53,7 @@ def _result(info: CheckpointInfo, source: Source, finite: bool) -> dict[str, Any
         "bytes": found.bytes,
         "faults": found.faults,
         "non_finite": [{"tensor": name, **counts} for name, counts in found.non_finite.items()],
+        **({"record": recording.record(source.manager, info, found.obstacle)} if record else {}),
     }
 
 

@@ -45,7 +45,7 @@ class Comparison:
 def compare_tensors(a: Checkpoint, b: Checkpoint, meter: Meter, *, tolerance: float, weights_only: bool) -> Comparison:
     """Compare the tensors. With a `tolerance` of 0 they must be equal to the bit; otherwise their types may differ."""
     first_names = a.read_aliases() | b.read_aliases()
-    left, right = (_list_tensors(each, first_names, weights_only) for each in (a, b))
+    left, right = (list_tensors(each, first_names, weights_only) for each in (a, b))
     pairs = [(str(key), left[key], right[key]) for key in left if key in right]
     if a.manifest.layout == b.manifest.layout:
         pairs += (pair for pair in _pair_copies(a, b) if pair[1].section == "model" or not weights_only)
@@ -68,7 +68,7 @@ def compare_tensors(a: Checkpoint, b: Checkpoint, meter: Meter, *, tolerance: fl
     return result
 
 
-def _list_tensors(checkpoint: Checkpoint, first_names: dict[str, str], weights_only: bool) -> dict[Key, Piece]:
+def list_tensors(checkpoint: Checkpoint, first_names: dict[str, str], weights_only: bool) -> dict[Key, Piece]:
     """Return the whole tensors, each tied weight under its first name. PaddleNLP may use the second, or both."""
     wholes, found = checkpoint.whole_tensors(), {}
     for key, piece in wholes.items():

@@ -12,6 +12,7 @@ from typing import Any
 from paddle_resume.core import names
 from paddle_resume.errors import DamagedCheckpointError, UnsupportedError, listed
 from paddle_resume.formats.checkpoint import CONFIG, Checkpoint
+from paddle_resume.formats.stock import files as stock
 from paddle_resume.formats.stock.files import LORA_CONFIG, SCALER, SCHEDULER
 
 _OTHER_ADAPTERS = {"vera_config.json": "VeRA", "lokr_config.json": "LoKr", "prefix_config.json": "prefix-tuning"}
@@ -23,6 +24,11 @@ _NEVER = (
     "manifest-*-of-*.json",
     *(f"{stem}*.safetensors*" for stem in ("model", "peft_model", "optimizer", "master_weights")),
     *("*model_state*.pdparams*", "optimizer*.pdopt", "rng_state*.pth", SCHEDULER, SCALER),
+)
+# No manifest lists the tensor files of a stock folder, or the other files that only its Trainer reads.
+_STOCK_ONLY = (
+    *("*.safetensors*", "*.pdparams*", "*.pdopt*", ".*", stock.MODEL_META, stock.EXPORTED, stock.PICKLED_STATE),
+    *(f"{folder}/*" for folder in stock.FLEX_FOLDERS.values()),
 )
 _LAYOUT_KEYS = re.compile(
     r"\w+_parallel_(degree|size|rank)|virtual_pp_degree|(fuse_)?sequence_parallel(_allreduce)?|tensor_parallel_output"
@@ -37,9 +43,11 @@ class SideFiles:
         self._listed = checkpoint.manifest.side_files
         self._changed = checkpoint.changed_side_files()
         self._tensor_files = checkpoint.manifest.files
+        self._has_manifest = checkpoint.has_manifest
+        self._never = _NEVER if checkpoint.has_manifest else (*_NEVER, *_STOCK_ONLY)
 
     def has(self, name: str) -> bool:
-        return name in self._listed
+        return name in self._listed if self._has_manifest else (self._folder / name).is_file()
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self._folder / name
@@ -73,7 +81,7 @@ class SideFiles:
         """Copy the files to `target`, with the configuration made fit for one process. Return notes for the user."""
 
         def wanted(name: str) -> bool:
-            is_tensors = name in self._tensor_files or any(fnmatch.fnmatchcase(name, each) for each in _NEVER)
+            is_tensors = name in self._tensor_files or any(fnmatch.fnmatchcase(name, each) for each in self._never)
             return not is_tensors and name not in without
 
         if missing := [name for name in filter(wanted, self._listed) if not (self._folder / name).is_file()]:
@@ -104,7 +112,7 @@ class SideFiles:
 
     def _leads_outside(self, name: str) -> bool:
         """Return True for a link that could bring a private file into the export. One that was saved is no secret."""
-        is_as_saved = self.has(name) and name not in self._changed
+        is_as_saved = name in self._listed and name not in self._changed
         return not is_as_saved and not (self._folder / name).resolve().is_relative_to(self._folder.resolve())
 
 

@@ -119,7 +119,7 @@ class TensorWriter:
             if DTYPES[chunk.dtype] == part.dtype:
                 self._checkpoint.read(chunk, part.view(np.uint8))
             else:
-                part[...] = _convert(self._checkpoint.read_array(chunk), part.dtype, name)
+                part[...] = convert(self._checkpoint.read_array(chunk), part.dtype, name)
             self._advance(part.nbytes)
 
     def _assemble(self, recipe: Recipe, into: NDArray[Any], name: str) -> None:
@@ -128,7 +128,7 @@ class TensorWriter:
             for part in parts:
                 values = _cut(rows, part.box, band.offset)
                 for dtype in part.casts:
-                    values = _convert(values, DTYPES[dtype], name)
+                    values = convert(values, DTYPES[dtype], name)
                 _cut(into, part.target, (0,) * into.ndim)[...] = values.transpose(part.axes)
                 self._advance(values.nbytes)
 
@@ -140,7 +140,8 @@ def _cut(array: NDArray[Any], box: Box, origin: Shape) -> NDArray[Any]:
     return array[(*(slice(start - skip, start - skip + size) for start, size, skip in ranges), ...)]
 
 
-def _convert(saved: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+def convert(saved: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    """Return the values of the tensor `name` in another type, or raise if one of them would overflow."""
     if saved.dtype == dtype:
         return saved
     with np.errstate(all="ignore"):

@@ -59,6 +59,12 @@ def find_shortfalls(checkpoint: Checkpoint, folder: Path) -> list[str]:
                 safe_open(path, "numpy")
         except SafetensorError as error:
             notes.append(f"The installed safetensors cannot open {path.name}: {error}.")
+    return notes + find_unequal_copies(checkpoint)
+
+
+def find_unequal_copies(checkpoint: Checkpoint) -> list[str]:
+    """Return notes on the weights of which ranks or pipeline stages held different values."""
+    notes = []
     pieces = checkpoint.pieces("model")
     if drifted := dict.fromkeys(piece.name for piece in pieces if piece.rank is not None):
         notes.append(f"The ranks held different values of {listed(drifted)}. The export has the lowest rank's.")
@@ -72,7 +78,7 @@ def find_shortfalls(checkpoint: Checkpoint, folder: Path) -> list[str]:
 
 def _find_traps(checkpoint: Checkpoint) -> list[str]:
     notes = []
-    is_adapter = LORA_CONFIG in checkpoint.manifest.side_files  # which PaddleFormers keeps in Paddle's layout
+    is_adapter = (checkpoint.path / LORA_CONFIG).is_file()  # which PaddleFormers keeps in Paddle's layout
     if isinstance(checkpoint.arguments.get("convert_from_hf"), bool) and not is_adapter:
         notes.append(
             "Open this with convert_from_hf=False and load_checkpoint_format=None. By default, PaddleFormers takes "
