@@ -9,7 +9,8 @@ from paddle_resume.core.layout import Layout
 from paddle_resume.core.user_input import parse_path
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine import loading
-from paddle_resume.engine.opened import Restored
+from paddle_resume.engine.growing import InitialRows
+from paddle_resume.engine.opened import LoadOptions, Restored
 from paddle_resume.engine.saving import DEFAULT_TIMEOUT, Request, Saved, Saver
 from paddle_resume.errors import CheckpointError
 from paddle_resume.manager.retention import Keep, Retention
@@ -48,6 +49,7 @@ class ShardingIO:
         self.layout: Layout = self._state.layout
         self._each_node = bool(save_on_each_node)
         self._saver = Saver(self._state, timeout, each_node=self._each_node)
+        self._initial_rows = InitialRows()
 
     def prepare(self, output_dir: str | os.PathLike[str]) -> None:
         """Lock `output_dir`, check that all ranks can write to it, and clear away what a killed save left.
@@ -154,26 +156,32 @@ class ShardingIO:
         path: str | os.PathLike[str] | ResumeSelection,
         *,
         weights_only: bool = False,
+        new_run: bool = False,
         missing_ok: bool = False,
         strict: bool = True,
+        allow_grown: bool = False,
         check: Callable[[Restored], None] | None = None,
     ) -> Restored | None:
         """Restore from a checkpoint's folder, or from the newest intact checkpoint in a run's folder.
 
         Args:
             weights_only: Restore only the model. A folder from `save_pretrained` will do for that.
+            new_run: Restore only the model and the optimizer's state, to begin another run. The scheduler, the loss
+                scaler, the generators and the extra models stay as they are, and later saves do not descend from it.
             missing_ok: Return None, and do not raise, if `path` holds no checkpoint at all.
             strict: If false, tensors that only the model or only the checkpoint has get a warning, not an error.
+            allow_grown: Load a tensor that is now longer along one axis. Its new rows keep their initial values.
             check: Called before any tensor is changed. It raises to refuse the checkpoint.
         """
         self.wait()
+        options = LoadOptions(weights_only, new_run and not weights_only, strict, allow_grown)
         if not isinstance(path, ResumeSelection):
             store = open_job_store(parse_path(path), ranks, each_node=self._each_node)
-            path = select_for_resume(store, weights_only=weights_only, missing_ok=missing_ok)
-        if (loaded := loading.load(self._state, path, weights_only=weights_only, strict=strict, check=check)) is None:
+            path = select_for_resume(store, weights_only=not options.resumes, missing_ok=missing_ok)
+        if (loaded := loading.load(self._state, path, options, self._initial_rows, check)) is None:
             return None
         info, restored = loaded
-        if not weights_only:
+        if options.resumes:
             self._saver.descend_from(info, path.store.location if path.is_run else None)
             with ranks.together():
                 if self._load_settles_rates:

@@ -73,7 +73,7 @@ def _flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
         yield from within(last)
 
 
-def _patches(piece: Piece) -> Iterator[tuple[Box, Window]]:
+def patches(piece: Piece) -> Iterator[tuple[Box, Window]]:
     """Yield each box of the whole tensor that the piece holds, with its window in the piece's data."""
     shape = piece.local_shape
     origin = (0,) * len(shape)
@@ -102,8 +102,8 @@ def plan_transfers(source: Piece, target: Piece) -> Iterator[Transfer]:
         return
     if source.boxes and target.boxes and not _meet(source.boxes, target.boxes):
         return
-    wanted = list(_patches(target))
-    for held, held_at in _patches(source):
+    wanted = list(patches(target))
+    for held, held_at in patches(source):
         for box, box_at in wanted:
             if shared := intersect(held, box):
                 yield Transfer(shared.shape, held_at.moved(shared, held), box_at.moved(shared, box))
@@ -139,7 +139,7 @@ def _held_boxes(pieces: Sequence[Piece]) -> tuple[Box, ...]:
         if (*starts, prod(group[0].local_shape)) == (0, *stops):
             held += boxes or (Box((0,) * len(group[0].shape), group[0].shape),)
         else:
-            held += (box for piece in group for box, _ in _patches(piece))
+            held += (box for piece in group for box, _ in patches(piece))
     return tuple(box for box in held if all(box.shape))
 
 

@@ -1,7 +1,7 @@
 """This module plans a load: which saved tensor fills which needed one, in what type, and which rank reads it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from paddle_resume.core.growth import Growth, find_growth
 from paddle_resume.core.names import natural_key
 from paddle_resume.core.pieces import FLOATS, MASTER, OWN_VALUE, TIED, Bytes, Key, Piece
 from paddle_resume.errors import listed
@@ -24,6 +25,7 @@ class Misfit:
     missing: list[Key]
     surplus: list[Key]
     changed: dict[Key, str]
+    grown: dict[Key, Growth] = field(default_factory=dict)  # those of `changed` that only have more rows
 
     @classmethod
     def joined(cls, parts: Sequence["Misfit"]) -> "Misfit":
@@ -31,7 +33,18 @@ class Misfit:
         missing = sorted((key for part in parts for key in part.missing), key=natural_key)
         surplus = sorted((key for part in parts for key in part.surplus), key=natural_key)
         changed = {key: change for part in parts for key, change in part.changed.items()}
-        return cls(missing, surplus, {key: changed[key] for key in sorted(changed, key=natural_key)})
+        changed = {key: changed[key] for key in sorted(changed, key=natural_key)}
+        grown = {key: growth for part in parts for key, growth in part.grown.items()}
+        return cls(missing, surplus, changed, {key: grown[key] for key in changed if key in grown})
+
+    def without(self, accepted: Container[Key]) -> "Misfit":
+        """Return the differences that are left if the `accepted` tensors may be surplus, or may have grown."""
+        return Misfit(
+            self.missing,
+            [key for key in self.surplus if key not in accepted],
+            {key: change for key, change in self.changed.items() if key not in accepted},
+            {key: growth for key, growth in self.grown.items() if key not in accepted},
+        )
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.surplus or self.changed)
@@ -88,8 +101,11 @@ class SavedTensors:
                 self._accumulators.setdefault(_owner(key), []).append(piece)
 
     def accumulators(self, weight: Piece) -> list[Piece]:
-        """Return the saved optimizer state of a weight, without its master weight."""
-        return self._accumulators.get(_owner(weight), [])
+        """Return the saved optimizer state of a weight, without its master weight, in the weight's present shape."""
+        saved, slots = self._weights.get(_owner(weight)), self._accumulators.get(_owner(weight), [])
+        if saved is None or saved.shape == weight.shape:
+            return slots
+        return [replace(each.whole(), shape=weight.shape) if each.shape == saved.shape else each for each in slots]
 
     def has_state(self, weight: Piece) -> bool:
         """Return True if the saved optimizer had accumulators for this weight."""
@@ -114,11 +130,21 @@ class SavedTensors:
             saved = self._weights.get(_owner(needed))
         return saved and replace(needed, section=saved.section, slot=saved.slot, dtype=saved.dtype)
 
+    def growth(self, needed: Piece) -> Growth | None:
+        """Return how a weight, or state of its shape, has grown since the save, or None if rows were not appended."""
+        source, weight = self.source(needed), self._weights.get(_owner(needed))
+        if source is None or weight is None or (saved := self.tensors[source.key]).shape != weight.shape:
+            return None
+        # Where a rank's shard has no place in a whole, its rows may have been another rank's.
+        if needed.expert is not None or needed.part not in ("", TIED) or not _converts(saved.dtype, needed.dtype):
+            return None
+        return find_growth(saved.shape, needed.shape)
+
     def misfit(self, needed: Iterable[Piece], section: str) -> Misfit:
         """Compare one section with what all ranks need. For the optimizer, `needed` includes the weights."""
         wanted = {piece.key: piece for piece in needed}
         precise = {_owner(key) for key, piece in wanted.items() if is_weight(key) and piece.dtype in ("F32", "F64")}
-        missing, changed = [], {}
+        missing, changed, grown = [], {}, {}
         for key, piece in wanted.items():
             if key.section != section:
                 continue
@@ -126,6 +152,8 @@ class SavedTensors:
                 missing.append(key)
             elif not _fills(saved := self.tensors[source.key], piece):
                 changed[key] = f"saved {_form(saved)}, now {_form(piece)}"
+                if growth := self.growth(piece):
+                    grown[key] = growth
         surplus = [
             key
             for key in self.tensors
@@ -134,7 +162,7 @@ class SavedTensors:
             and not key.is_tied_copy
             and not (is_master(key) and _owner(key) in precise)
         ]
-        return Misfit(missing, surplus, changed)
+        return Misfit(missing, surplus, changed, grown)
 
 
 def _owner(key: Key | Piece) -> tuple[str, int | None, str]:
@@ -144,7 +172,11 @@ def _owner(key: Key | Piece) -> tuple[str, int | None, str]:
 
 def _fills(saved: Piece, needed: Piece) -> bool:
     """Return True if the shapes are equal, and the types are equal or both floats."""
-    return saved.shape == needed.shape and (saved.dtype == needed.dtype or {saved.dtype, needed.dtype} <= FLOATS)
+    return saved.shape == needed.shape and _converts(saved.dtype, needed.dtype)
+
+
+def _converts(saved: str, needed: str) -> bool:
+    return saved == needed or {saved, needed} <= FLOATS
 
 
 def _form(piece: Piece) -> str:

@@ -5,7 +5,7 @@ A rank looks up the tensors that it holds. Whether the whole model fits is check
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,9 @@ import numpy as np
 import paddle
 from msgspec.structs import replace
 
+from paddle_resume.core.growth import Growth
 from paddle_resume.core.listings import Census, bundle_pieces, checker_of
+from paddle_resume.core.names import natural_key
 from paddle_resume.core.pieces import (
     EXTRA_MODEL,
     ITEM_SIZES,
@@ -27,12 +29,16 @@ from paddle_resume.core.pieces import (
 )
 from paddle_resume.core.reads import Misfit, SavedTensors, are_far_apart, convert_floats, is_master
 from paddle_resume.distributed.fleet import ranks
+from paddle_resume.engine.growing import GrownSource
+from paddle_resume.engine.opened import LoadOptions
 from paddle_resume.engine.planner import gather_listings
 from paddle_resume.engine.reading import Source
 from paddle_resume.errors import IncompatibleCheckpointError, listed
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.log import logger
 from paddle_resume.state import topology
+from paddle_resume.state.fused import is_fused
+from paddle_resume.state.model import ModelState
 from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.tensors import LiveTensor
 from paddle_resume.state.training import TrainingState
@@ -40,6 +46,14 @@ from paddle_resume.state.training import TrainingState
 _OPTIMIZER_ADVICE = "Use the optimizer that saved it, or pass --ignore_load_lr_and_optim true to load only the weights."
 _FUSION_ADVICE = "If these parameters have never had a gradient, resume without tensor fusion. "
 _LENIENT_ADVICE = "To go on without the tensors that do not match, pass --ignore_unmatched_tensors true (strict=False)."
+_NEW_RUN_ADVICE = "Use the optimizer that saved it, or begin with only the weights, which paddle-resume export writes."
+_GROWTH_ADVICE = (
+    "To keep the saved rows of a tensor that has grown, pass --allow_grown_tensors true (allow_grown=True)."
+)
+_GROWTH_LIMITS = (
+    "--allow_grown_tensors takes only a tensor that is longer along one axis. It must not be a fused weight, or a "
+    "shard whose split is not known."
+)
 
 
 def _is_checked_here(name: str) -> bool:
@@ -73,6 +87,8 @@ class Fit:
 
     common: list[Source] = field(default_factory=list)
     own: list[Source] = field(default_factory=list)
+    grown: list[GrownSource] = field(default_factory=list)
+    growths: dict[Key, Growth] = field(default_factory=dict)  # of the weights of all ranks
     missing: list[Key] = field(default_factory=list)  # weights that stay as they are
     untrained: set[str] = field(default_factory=set)  # parameters that get no gradient, beside those saved as such
 
@@ -80,10 +96,11 @@ class Fit:
 class Fitting:
     """This class compares one checkpoint with the run. It changes no value, so a refusal leaves the run as it was."""
 
-    def __init__(self, state: TrainingState, checkpoint: Checkpoint, *, strict: bool) -> None:
+    def __init__(self, state: TrainingState, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self._state = state
         self._checkpoint = checkpoint
-        self._strict = strict
+        self._options = options
+        self._growths: dict[Key, Growth] = {}
         table = checkpoint.table
         self._saved_as = cache(lambda name: SavedTensors(table.samples(name)))
         self._checked = [piece for name in filter(_is_checked_here, table.runs) for piece in table.samples(name)]
@@ -108,6 +125,9 @@ class Fitting:
     def _has_state(self, weight: Piece) -> bool:
         return self._saved_as(weight.name).has_state(self._identified(weight))
 
+    def _growth(self, needed: Piece) -> Growth | None:
+        return self._saved_as(needed.name).growth(self._identified(needed)) if self._growths else None
+
     def _needed(self, lives: Iterable[LiveTensor], *, are_weights: bool) -> list[Piece]:
         """Return the whole tensors that any rank needs, of the names that this rank checks. Call on all ranks."""
         wholes = [live.piece.whole() for live in lives]
@@ -116,7 +136,7 @@ class Fitting:
             self._ambiguous |= census.ambiguous
         return [self._identified(piece) for piece in census.pieces(_is_checked_here)]
 
-    def fit(self, *, weights_only: bool, omitted: Container[str] = ()) -> Fit:
+    def fit(self, omitted: Container[str] = ()) -> Fit:
         """Match all tensors, and give the optimizer room for the saved state, or raise. Call on all ranks.
 
         `omitted` are weights that the checkpoint's format never holds.
@@ -124,22 +144,51 @@ class Fitting:
         with ranks.together():
             self._state.model.find_base(set(self._checkpoint.table.names("model")))
             lives = [live for live in self._state.weights(self._place_of) if live.piece.name not in omitted]
-            optimizer = None if weights_only else self._state.optimizer_state(self._place_of)
+            optimizer = None if self._options.weights_only else self._state.optimizer_state(self._place_of)
         weights = self._needed(lives, are_weights=True)
         misfit = _misfit_of_all(self._saved, weights, "model")
-        judge(misfit, self._checkpoint.path, "model", "Build the model that saved it.", strict=self._strict)
-        extra = [] if weights_only else self._fit_extra_models()
+        self._judge_weights(misfit, "model", self._state.model, lives)
+        extra = self._fit_extra_models() if self._options.resumes else []
         if optimizer:
             lives += self._fit_optimizer(optimizer, weights)
         self._warn_of_untied(weights)
 
-        fit = Fit(missing=misfit.missing, untrained=self._untrained(optimizer) if optimizer else set())
+        fit = Fit(growths=self._growths, missing=misfit.missing)
+        fit.untrained = self._untrained(optimizer) if optimizer else set()
         for live in lives + extra:
-            if (piece := self._source(live.piece)) is not None:
-                fit.common.append(Source(piece, live))
-                if (owner := self._owner_of_copy(piece)) is not None:
-                    fit.own.append(Source(replace(piece, rank=owner), live))
+            if (piece := self._source(live.piece)) is None:
+                continue
+            if growth := self._growth(live.piece):
+                fit.grown.append(GrownSource(piece, live, growth))
+                continue
+            fit.common.append(Source(piece, live))
+            if (owner := self._owner_of_copy(piece)) is not None:
+                fit.own.append(Source(replace(piece, rank=owner), live))
         return fit
+
+    def _judge_weights(self, misfit: Misfit, what: str, model: ModelState, lives: Sequence[LiveTensor]) -> None:
+        """Raise unless a model's weights fit, and record those that may have grown. Call on all ranks."""
+        advice = "Build the model that saved it."
+        found = ranks.gathered(lambda: self._find_fused(misfit.grown, model, lives)) if misfit.grown else []
+        grown = misfit.without({key for keys in found for key in keys}).grown
+        if self._options.allow_grown:
+            self._growths |= grown
+            misfit = misfit.without(grown)
+            advice += f" {_GROWTH_LIMITS}" * bool(misfit.changed)
+        elif grown and grown.keys() == misfit.changed.keys():
+            advice += f" {_GROWTH_ADVICE}"
+        judge(misfit, self._checkpoint.path, what, advice, strict=self._options.strict)
+
+    def _find_fused(self, grown: Mapping[Key, Growth], model: ModelState, lives: Sequence[LiveTensor]) -> list[Key]:
+        """Return the grown weights whose longer axis has several blocks, by what this rank or the checkpoint knows."""
+        tensors, fused = model.tensors(), []
+        for live in lives:
+            if growth := grown.get(key := self._identified(live.piece).key):
+                pieces, name = [live.piece, *self._checkpoint.pieces_of(key)], key.name.rpartition("/")[2]
+                is_cut = any(len(piece.boxes) > 1 and piece.axis == growth.axis for piece in pieces)
+                if is_cut or (name in tensors and is_fused(model.layer, name, tensors[name], growth.axis)):
+                    fused.append(key)
+        return fused
 
     def _fit_extra_models(self) -> list[LiveTensor]:
         """Match the extra models. A script may add or remove one, so that is only a warning."""
@@ -155,7 +204,7 @@ class Fitting:
             with ranks.together():
                 saved, lives = SavedTensors(held.pop(model.prefix)), model.listing(self._checkpoint.holds)
             misfit = _misfit_of_all(saved, self._needed(lives, are_weights=True), "optimizer")
-            judge(misfit, path, "extra model", "Build the model that saved it.", strict=self._strict)
+            self._judge_weights(misfit, "extra model", model.state, lives)
             fitting += lives
         for prefix in held:
             logger.warning(f"{path} holds {prefix[:-1]}, which this run does not use.")
@@ -166,31 +215,61 @@ class Fitting:
         with contextlib.ExitStack() as attempt:
             with ranks.together():
                 self._check_kind(optimizer)
+                # A new run has no use for the state of a parameter that it does not train.
+                frozen = self._frozen(optimizer) if self._options.new_run else set()
                 attempt.enter_context(
                     optimizer.reshaped(
-                        lambda weight: self._saved_as(weight.name).accumulators(self._identified(weight)),
+                        lambda weight: [] if weight.name in frozen else self._accumulators(weight),
                         lambda weight: self._saved_as(weight.name).is_precise(self._identified(weight)),
+                        self._growth,
                     )
                 )
                 lives = optimizer.listing()
             needed = self._needed(lives, are_weights=False)
             misfit = _misfit_of_all(saved, weights + needed, "optimizer")
+            grown = {key.name for key in self._growths}
+            misfit = misfit.without({key for key in misfit.grown if key.name in grown})
+            if self._options.new_run:
+                misfit = self._without_untrained(misfit, optimizer)
             # One parameter more or less is a changed model. Other slots for the same parameter are another optimizer.
             had = {key.name for key in saved.tensors if key.section == "optimizer" and not is_master(key)}
             both = had & {piece.name for piece in needed}
             whole_parameters = not any(key.name in both for key in misfit.missing + misfit.surplus)
             whole_parameters = not misfit or all(ranks.gather(whole_parameters))
-            advice = _FUSION_ADVICE * (self._state.sharding.fuses_state and bool(misfit.missing)) + _OPTIMIZER_ADVICE
-            judge(misfit, path, "optimizer", advice, strict=self._strict, forgivable=whole_parameters)
+            advice = _FUSION_ADVICE * (self._state.sharding.fuses_state and bool(misfit.missing)) + self._advice
+            judge(misfit, path, "optimizer", advice, strict=self._options.strict, forgivable=whole_parameters)
             self._check_shared_counters(lives)
         return lives
+
+    @property
+    def _advice(self) -> str:
+        return _NEW_RUN_ADVICE if self._options.new_run else _OPTIMIZER_ADVICE
+
+    def _accumulators(self, weight: Piece) -> list[Piece]:
+        return self._saved_as(weight.name).accumulators(self._identified(weight))
+
+    @staticmethod
+    def _frozen(optimizer: OptimizerState) -> set[str]:
+        """Return the frozen parameters by their names in a checkpoint."""
+        weights = optimizer.weights()
+        return {weights[name].name for name in optimizer.frozen()}
+
+    def _without_untrained(self, misfit: Misfit, optimizer: OptimizerState) -> Misfit:
+        """Accept surplus state of the parameters that no rank trains. Call on all ranks."""
+        surplus = {key.name for key in misfit.surplus}
+        own = {weight.name for weight in optimizer.weights().values()} - self._frozen(optimizer)
+        untrained = surplus.difference(*ranks.gather(own & surplus))
+        if untrained and ranks.rank() == 0:
+            names = listed(sorted(untrained, key=natural_key))
+            logger.info(f"This run does not train {names}, so the optimizer's state for them is left out.")
+        return misfit.without({key for key in misfit.surplus if key.name in untrained})
 
     def _check_kind(self, optimizer: OptimizerState) -> None:
         checkpoint = self._checkpoint
         if checkpoint.manifest.optimizer not in (optimizer.kind, None):  # stock checkpoints do not name it
             change = f"it is {optimizer.kind}, and the checkpoint's was {checkpoint.manifest.optimizer}"
             if not checkpoint.table.names("optimizer"):
-                raise _refusal(checkpoint.path, "optimizer", [change], _OPTIMIZER_ADVICE)
+                raise _refusal(checkpoint.path, "optimizer", [change], self._advice)
             logger.warning(f"The optimizer has changed: {change}. Its state is taken over if the slots are the same.")
 
     def _check_shared_counters(self, lives: Sequence[LiveTensor]) -> None:

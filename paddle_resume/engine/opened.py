@@ -1,4 +1,4 @@
-"""This module defines what a load reads first from a checkpoint in any format, and what it returns."""
+"""This module defines what a load is asked for, what it reads first from a checkpoint, and what it returns."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -8,6 +8,21 @@ from typing import Any, NamedTuple
 from paddle_resume.core.layout import Layout
 from paddle_resume.formats.checkpoint import Checkpoint
 from paddle_resume.formats.stock.description import Description
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What to load, and how far the model may differ from the saved one. `ShardingIO.load` explains the fields."""
+
+    weights_only: bool = False
+    new_run: bool = False
+    strict: bool = True
+    allow_grown: bool = False
+
+    @property
+    def resumes(self) -> bool:
+        """Whether the saved run goes on, so that all of its state is restored."""
+        return not (self.weights_only or self.new_run)
 
 
 @dataclass(frozen=True)
@@ -30,3 +45,4 @@ class Opened(NamedTuple):
     values: dict[str, Any]  # as `TrainingState.values` names them, for this rank
     differed: Container[str] = ()  # the values that were not the same on all ranks
     omitted: Container[str] = ()  # the weights that the format never holds
+    has_optimizer: bool = True  # False if the optimizer's state was not saved

@@ -9,24 +9,26 @@ from paddle_resume import lineage
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.reads import is_master
 from paddle_resume.distributed.fleet import ranks
-from paddle_resume.engine.opened import Opened, Restored
+from paddle_resume.engine.opened import LoadOptions, Opened, Restored
 from paddle_resume.errors import listed
 from paddle_resume.formats import only_weights
-from paddle_resume.formats.stock import StockCheckpoint, description, tensors, values
+from paddle_resume.formats.checkpoint import CONFIG, read_json_object
+from paddle_resume.formats.stock import STOCK, StockCheckpoint, description, tensors, values
 from paddle_resume.formats.stock.description import Description, NeededFiles
 from paddle_resume.formats.stock.placing import LoadingRank
-from paddle_resume.formats.stock.tensors import FileContents
+from paddle_resume.formats.stock.tensors import FileContents, Model
 from paddle_resume.log import logger
 from paddle_resume.state import rng, stock_model, topology
 from paddle_resume.state.optimizer import OptimizerState
 from paddle_resume.state.training import EXTRAS, RNG, TrainingState
 
 
-def opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
+def opened(state: TrainingState, path: Path, options: LoadOptions) -> Opened:
     """Open a folder that the stock Trainer or save_pretrained wrote, for a load into `state`. Call on all ranks."""
 
     def select() -> NeededFiles:
         found = description.describe(path)
+        weights_only = options.weights_only or (options.new_run and _is_only_weights(found))
         if not (weights_only or found.fault or found.has_optimizer) and state.optimizer_state():
             raise only_weights(path)
         without_state = weights_only or (not found.fault and state.optimizer_state() is None)
@@ -36,21 +38,45 @@ def opened(state: TrainingState, path: Path, *, weights_only: bool) -> Opened:
     found = files.description
     model = stock_model.describe_model(state, files.layout)
     parsed = _parse_between_ranks(files.paths)
-    streams = [] if weights_only else ranks.from_first(lambda: _read_generators(found, files.layout.world_size))
+    streams = ranks.from_first(lambda: _read_generators(found, files.layout.world_size)) if options.resumes else []
     loader = LoadingRank(ranks.rank(), topology.tensor_parallel().rank, topology.expert_parallel(state.sharding).rank)
     with ranks.together():
         same_roles = files.layout.rank_roles == state.layout.rank_roles
+        _shrink_to_saved_vocabulary(model, files, parsed)
         checkpoint = StockCheckpoint(files, parsed, model, loader if same_roles else None)
         present = {piece.name for piece in checkpoint.pieces("model")}
         state.model.find_base(present)
-        saved, differed = ({}, set()) if weights_only else _read_values(state, checkpoint, streams)
+        saved, differed = _read_values(state, checkpoint, streams) if options.resumes else ({}, set())
     # Of an adapter's model, the files hold only what is trained.
     untrained = {name for name, tensor in state.model.tensors().items() if tensor.stop_gradient}
     omitted = untrained - present if state.model.adapter_only else set()
     if found.global_step is None:
-        return Opened(checkpoint, Restored(path), saved, differed, omitted)
+        return Opened(checkpoint, Restored(path), saved, differed, omitted, not files.weights_only)
     restored = Restored(path, found.global_step, files.layout, checkpoint.manifest.metadata, stock=found)
-    return Opened(checkpoint, restored, saved, differed, omitted)
+    return Opened(checkpoint, restored, saved, differed, omitted, not files.weights_only)
+
+
+def _is_only_weights(found: Description) -> bool:
+    """Return True if no optimizer's state was meant to be saved. A checkpoint that has lost its own is damaged."""
+    return not found.has_optimizer and not (found.fault and STOCK.claims(found.path))
+
+
+def _shrink_to_saved_vocabulary(model: Model, files: NeededFiles, parsed: dict[str, FileContents]) -> None:
+    """Give the model's tensors their saved shapes if the vocabulary has grown, or their parts would not be joined."""
+    degree, size = files.layout.tensor_parallel, read_json_object(files.description.path / CONFIG).get("vocab_size")
+    if degree == 1 or not isinstance(size, int):
+        return
+    smaller = {
+        name: (rule.axis, (*shape[: rule.axis], size, *shape[rule.axis + 1 :]))
+        for name, rule in model.rules.items()
+        if (shape := model.shapes.get(name)) and len(rule.blocks) == 1 and shape[rule.axis] > size
+    }
+    for (alias, rank), local in tensors.take_inventory(files, parsed, model).shapes.items() if smaller else ():
+        if (name := model.aliases.get(alias, alias)) in smaller:
+            axis, whole = smaller[name]
+            count = 1 if rank is None else degree
+            if tuple(each * count if at == axis else each for at, each in enumerate(local)) == whole:
+                model.shapes[name] = whole
 
 
 def _parse_between_ranks(paths: list[Path]) -> dict[str, FileContents]:

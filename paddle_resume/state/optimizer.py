@@ -137,9 +137,15 @@ class OptimizerState:
 
     @contextlib.contextmanager
     def reshaped(
-        self, saved_state: Callable[[Piece], list[Piece]], is_precise: Callable[[Piece], bool]
+        self,
+        saved_state: Callable[[Piece], list[Piece]],
+        is_precise: Callable[[Piece], bool],
+        has_grown: Callable[[Piece], object],
     ) -> Iterator[None]:
-        """Give state to just the weights that had any when they were saved. If the block raises, undo that."""
+        """Give state to just the weights that had any when they were saved. If the block raises, undo that.
+
+        The state of a weight that has grown is made anew, since the checkpoint will not overwrite all of it.
+        """
 
         def any_member(holder: Holder, test: Callable[[Piece], object]) -> bool:
             return any(test(self._weight(member.parameter)) for member in holder.members)
@@ -148,6 +154,9 @@ class OptimizerState:
             for prefix, core in self._cores.items():
                 stack.enter_context(_undo_on_error(core))
                 holders = self._holders(core)
+                for holder in holders:
+                    if any_member(holder, has_grown):
+                        _drop(core, holder.tensor, core._accumulators)
                 stateful = [holder.tensor for holder in holders if any_member(holder, saved_state)]
                 trained = (holder for holder in holders if not holder.members[0].parameter.stop_gradient)
                 precise = [holder.tensor for holder in trained if any_member(holder, is_precise)]

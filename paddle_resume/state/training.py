@@ -142,6 +142,22 @@ class TrainingState:
                 "differ from the saved run's, so they will be rounded differently. Resume in a new process"
             )
 
+    def set_optimizer_values(
+        self, optimizer: OptimizerState | None, saved: Mapping[str, Any], was: Layout, differed: Container[str]
+    ) -> None:
+        """Restore only the values that go with the optimizer's tensors, for a run that begins anew."""
+        if optimizer is not None and "optimizer" in saved:
+            optimizer.set_global_state(saved["optimizer"])
+            # A script's state_dict may nest the old run's scheduler.
+            put_rates_back = [schedule.undo_point() for schedule in self.rates.schedules()]
+            self._set_extras(
+                optimizer, saved, is_from_rank_0=EXTRAS in differed and was.rank_roles != self.layout.rank_roles
+            )
+            for put_back in put_rates_back:
+                put_back()
+        if saved.get("base_model") is not None:
+            self.base.compare(saved["base_model"], was, self.layout)
+
     def _set_extras(self, optimizer: OptimizerState, saved: Mapping[str, Any], *, is_from_rank_0: bool) -> None:
         """Restore the entries that a script adds to its optimizer's state_dict, and warn if that may not be exact."""
         if (owner := optimizer_extras.find_owner(self._optimizer)) is None:

@@ -38,8 +38,8 @@ class ExtraModel:
     def __init__(self, name: str, model: Any, expert_rank: int) -> None:
         """Call on all ranks."""
         self.prefix = f"{EXTRA_MODEL}{name}/"
-        self._model = ModelState(model)
-        self._places = Places(self._model, expert_rank)
+        self.state = ModelState(model)
+        self._places = Places(self.state, expert_rank)
 
     def listing(self, holds: Callable[[Key], bool] = lambda key: True) -> list[LiveTensor]:
         """Return the model's pieces. For a load, `holds` tells which tensors the checkpoint has."""
@@ -48,7 +48,7 @@ class ExtraModel:
             return holds(key._replace(section="optimizer", name=self.prefix + key.name, slot=OWN_VALUE))
 
         found = []
-        for name, tensor in self._model.tensors().items():
+        for name, tensor in self.state.tensors().items():
             place = self._places.of(name, tensor).as_saved(is_saved)
             piece = replace(place, name=self.prefix + place.name).piece("optimizer", code_of(tensor, name), OWN_VALUE)
             found.append(LiveTensor(piece, tensor, is_small(piece) or not is_parameter(tensor)))
