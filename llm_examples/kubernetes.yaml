@@ -11,6 +11,8 @@ spec:
     rules:
       - action: Ignore  # a stop is not counted as a failure
         onExitCodes: {operator: In, values: [75]}
+      - action: FailJob  # a run that has diverged would diverge again
+        onExitCodes: {operator: In, values: [65]}
   template:
     spec:
       restartPolicy: Never

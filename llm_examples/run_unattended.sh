@@ -3,14 +3,15 @@
 #
 #   llm_examples/run_unattended.sh --devices 0,1 llm_examples/train_llama.py --output_dir out --save_minutes 30
 #
-# The arguments are the launcher's. Exits with 0 when the run is finished, and with 75 when it should be queued again.
+# The arguments are the launcher's. Exits with 0 when the run is finished, with 75 when it should be queued again,
+# and with 65 when it has diverged.
 #
 #   MAX_RESTARTS        restarts after a crash (3)
 #   TIME_LIMIT_MINUTES  for all starts together (none)
 #   PYTHON              the interpreter (python)
 set -u
 
-readonly REQUEUE=75
+readonly REQUEUE=75 DIVERGED=65
 restarts=${MAX_RESTARTS:-3}
 limit=${TIME_LIMIT_MINUTES:-0}
 
@@ -103,6 +104,7 @@ for ((attempt = 0; ; attempt++)); do
 
     ((status)) || exit 0
     ((interrupts < 2)) || exit 130
+    ((status != DIVERGED)) || { say "the run has diverged, and is not restarted."; exit $DIVERGED; }
     ((signalled || status == REQUEUE)) && exit $REQUEUE
     if ((attempt == restarts)); then
         say "the job failed with status $status. Giving up after $restarts restart(s)."

@@ -45,6 +45,9 @@ status=$?
 crashes=slurm-$SLURM_JOB_ID/crashes
 if ((status == 0 || status == 75)); then
     rm -f "$crashes"
+elif ((status == 65)); then
+    say "the run has diverged, and is not requeued."
+    exit $status
 elif ! echo "$status" >>"$crashes" || (($(wc -l <"$crashes") > restarts)); then
     say "the job failed with status $status, and is not requeued. $crashes lists its crashes in a row."
     exit $status

@@ -49,6 +49,21 @@ class Preempted(SystemExit):
         self.step = step
 
 
+class Diverged(SystemExit):
+    """train() has stopped because the run diverged. It would do so again, so no scheduler should requeue it."""
+
+    STATUS = 65  # EX_DATAERR
+
+    def __init__(self, step: int, checkpoint: str | None, message: str) -> None:
+        super().__init__(self.STATUS)
+        self.step = step
+        self.checkpoint = checkpoint  # the last good one
+        self._message = message
+
+    def __str__(self) -> str:
+        return self._message
+
+
 def unsupported(what: str, advice: str = "Run without it, or with the stock Trainer.") -> UnsupportedError:
     return UnsupportedError(f"paddle_resume cannot checkpoint {what}. {advice}")
 

@@ -288,6 +288,22 @@ def prune(run: "Source", keep: int | None, keep_every: int | None, keep_best: in
     return pruning.prune(run, {"limit": keep, "keep_every": keep_every, "keep_best": keep_best}, delete=yes)
 
 
+@command.command()
+@_path
+@click.option("--step", type=click.IntRange(1, 2**62), required=True, metavar="N", help="The step, counted from 1.")
+@_json
+@inputs.with_sources
+def samples(path: "Source", step: int) -> Report:
+    """Show the dataset indices that a step trained on.
+
+    This holds through changes of the batch size and the ranks. Streams and a script's own samplers have no order that
+    can be computed. For them, it says so and exits with 2.
+    """
+    from paddle_resume.cli import sampling
+
+    return sampling.samples(path, step)
+
+
 @command.command(context_settings={"ignore_unknown_options": True, "token_normalize_func": None})
 @click.argument("settings", metavar="FILE")
 @click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)

@@ -8,6 +8,7 @@ from paddle_resume import formats
 from paddle_resume.cli import listing, output
 from paddle_resume.cli.output import DAMAGED_OR_DIFFERENT, FINE, WRONG_USE, Report, number
 from paddle_resume.cli.sources import Source
+from paddle_resume.core import order
 from paddle_resume.core.info import lookup
 from paddle_resume.errors import CheckpointError
 from paddle_resume.formats.base import Contents
@@ -42,8 +43,12 @@ def inspect(source: Source, *, tensors: bool, arguments: bool) -> Report:
         if data["state"] == listing.INTACT:
             data |= listing.state_of(fault)
     flags = redact(lookup(info.metadata, dict, "arguments") or {})
+    note = selection.manager.store.read_resume_note()
+    rollbacks = order.rollbacks_for(note, info)
     data |= {
         "best": lookup(info.metadata, dict, "best"),
+        "rollbacks": msgspec.to_builtins(rollbacks),
+        "abandoned": order.is_abandoned(note, info),
         "optimizer": contents.optimizer,
         "cursor": lookup(contents.metadata, dict, "cursor"),
         "parameters": contents.parameters,
@@ -55,6 +60,8 @@ def inspect(source: Source, *, tensors: bool, arguments: bool) -> Report:
     }
 
     lines = [str(data["path"]), *output.table([row for row in _facts(data) if row[1]], indent="  ")]
+    if rollbacks:
+        lines += ["", "Rollbacks:", *(f"  {each}" for each in rollbacks)]
     shown = flags if arguments else [name for name in _MAIN_ARGUMENTS if flags.get(name)]
     if shown:
         title = "Arguments:" if arguments else "Main arguments (--arguments shows all):"
@@ -89,6 +96,7 @@ def _facts(data: dict[str, Any]) -> list[tuple[str, object]]:
     return [
         ("format", data["format"]),
         ("state", listing.state_in_words(data) + (f": {data['problem']}" if data["problem"] else "")),
+        ("abandoned", data["abandoned"] and 'by a rollback, so "auto" never takes it'),
         ("step", step and step + (f" of {data['max_steps']:,}" if data["max_steps"] else "")),
         ("epochs done", number(data["epoch"])),
         ("samples consumed", samples),

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from paddle_resume.core.rollbacks import Rollback
 from paddle_resume.errors import CheckpointError
 
 Clock = dict[str, int]
@@ -68,7 +69,7 @@ def length(clock: Clock) -> int:
 
 
 class ResumeNote(Struct, frozen=True):
-    """This note in a run's folder says that a job was told to resume from another checkpoint than the newest."""
+    """This note in a run's folder says that a job went back, by hand or in a rollback."""
 
     history: History  # of that start, before its first save
     written_at: str
@@ -76,6 +77,7 @@ class ResumeNote(Struct, frozen=True):
     path: str  # where it was, for messages only
     passed: str = ""  # the key of the folder's newest checkpoint at that time
     is_optional: bool = False  # if set, a resume goes on without a word when `source` is gone
+    rollbacks: tuple[Rollback, ...] = ()  # all that the run has had, including any that no save records yet
 
     def encode(self) -> bytes:
         # Python's JSON keeps a path that is not valid UTF-8, which msgspec's refuses.

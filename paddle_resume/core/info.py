@@ -3,17 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import msgspec
+
 from paddle_resume.core import names
 from paddle_resume.core.history import STOCK, History
 from paddle_resume.core.layout import Layout
 from paddle_resume.core.manifest import Manifest, Metric, Node
+from paddle_resume.core.rollbacks import Rollback
 from paddle_resume.core.user_input import Location
 from paddle_resume.errors import CheckpointError
 
 T = TypeVar("T")
 
 NATIVE = "paddle_resume"  # the name of our own format
-IS_SNAPSHOT = "is_snapshot"  # a key of the metadata
+# These are keys of the metadata.
+IS_SNAPSHOT, INSIDE_STEP, ROLLBACKS = "is_snapshot", "inside_step", "rollbacks"
 # These recorded flags differ between any two launches, so no comparison of flags mentions them.
 LAUNCH_FLAGS = ("resume_from_checkpoint", "logging_dir", "run_name", "output_signal_dir", "local_rank")
 
@@ -112,6 +116,19 @@ class CheckpointInfo:
     def is_renamed(self) -> bool:
         """Whether the folder has another name than its save gave it, as a copy may."""
         return self.step is not None and self.name != names.checkpoint_name(self.step)
+
+    @property
+    def last_step_begun(self) -> int:
+        """The last step of which this state has seen any batch."""
+        return (self.step or 0) + (self.metadata.get(INSIDE_STEP) is True)
+
+    @property
+    def rollbacks(self) -> tuple[Rollback, ...]:
+        """The rollbacks that the run had made at the time of this save."""
+        try:
+            return msgspec.convert(self.metadata.get(ROLLBACKS, ()), tuple[Rollback, ...])
+        except msgspec.ValidationError:  # a loop of the user's own may use that key for something else
+            return ()
 
     @property
     def best(self) -> str | None:

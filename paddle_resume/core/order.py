@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from paddle_resume.core.history import ResumeNote, length
-from paddle_resume.core.info import CheckpointInfo
+from paddle_resume.core.info import IS_SNAPSHOT, CheckpointInfo
+from paddle_resume.core.rollbacks import Rollback
 
 
 def newest_first(found: Iterable[CheckpointInfo]) -> list[CheckpointInfo]:
@@ -64,7 +65,7 @@ def _with_ancestors(ordered: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
 
 def is_pending(note: ResumeNote, ordered: Sequence[CheckpointInfo]) -> bool:
     """Return True if nothing was saved after the note was written."""
-    if any(info.history and info.history.has_seen(note.history) for info in ordered):
+    if any(_is_saved_after(note, info) for info in ordered):
         return False
     return all(
         info.key == note.passed
@@ -85,6 +86,28 @@ def follow_note(note: ResumeNote | None, ordered: list[CheckpointInfo]) -> list[
     if note is None or source is None or not is_pending(note, ordered):
         return ordered
     return _with_ancestors([source, *(info for info in ordered if info is not source)])
+
+
+def _is_saved_after(note: ResumeNote, info: CheckpointInfo) -> bool:
+    return bool(info.history and info.history.has_seen(note.history))
+
+
+def is_abandoned(note: ResumeNote | None, info: CheckpointInfo) -> bool:
+    """Return True if the checkpoint was trained on a step that one of the note's rollbacks has since skipped."""
+    if note is None or not note.rollbacks or _is_saved_after(note, info):
+        return False
+    if info.fault and not info.history:  # nothing tells when it was saved
+        return False
+    own = set(info.rollbacks)
+    return any(each.first <= info.last_step_begun and each not in own for each in note.rollbacks)
+
+
+def rollbacks_for(note: ResumeNote | None, info: CheckpointInfo) -> tuple[Rollback, ...]:
+    """Return the rollbacks of a run that goes on from this checkpoint. The note has those that came after its save."""
+    if note is None or _is_saved_after(note, info) or is_abandoned(note, info):
+        return info.rollbacks
+    is_of_this_run = IS_SNAPSHOT in info.metadata or note.history.descends_from(info.lineage)
+    return tuple(dict.fromkeys(info.rollbacks + note.rollbacks * is_of_this_run))
 
 
 def find_unordered(ordered: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:

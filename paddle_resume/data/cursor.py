@@ -8,7 +8,10 @@ from typing import Any
 
 from paddle_resume.errors import IncompatibleCheckpointError
 
-SKIP_ADVICE = "pass --ignore_data_skip true to go on from the start of the epoch"
+SKIP_ADVICE = (
+    "pass --ignore_data_skip true to go on from the start of the epoch. To train on other data, begin a new run with "
+    "--init_from"
+)
 
 
 class DataResume(Enum):
@@ -17,27 +20,6 @@ class DataResume(Enum):
     AUTO = "auto"  # load its state, check that, and replay if the check fails
     REPLAY = "replay"
     STATE = "state"
-
-
-@dataclass(frozen=True)
-class Batching:
-    """The sizes by which samples are dealt out to ranks and steps. The field names are keys in checkpoints."""
-
-    batch_size: int
-    world_size: int = 1
-    rank: int = 0
-    accumulation: int = 1
-    drop_last: bool = False
-    full_only: bool = False  # a pipeline cannot take a short batch
-
-    @property
-    def width(self) -> int:
-        """The number of samples that all ranks take together, in one batch each."""
-        return self.batch_size * self.world_size
-
-    @property
-    def global_batch(self) -> int:
-        return self.width * self.accumulation
 
 
 @dataclass(frozen=True)

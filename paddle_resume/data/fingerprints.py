@@ -51,5 +51,5 @@ def warn_unrepeatable(what: str) -> None:
         f"DATA ORDER CHANGED: the {what} does not repeat what it gave before the checkpoint, so this epoch may "
         "lose or repeat samples. Give it the same data and a fixed seed, and keep all that it remembers in its "
         "state_dict, or try --data_resume replay. If you meant to go on with other data, "
-        "pass --ignore_data_skip true."
+        "begin a new run with --init_from."
     )

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_resume.core import values
+from paddle_resume.core.batching import Batching
+from paddle_resume.core.sample_orders import ORDERS, rebuild_order
 from paddle_resume.data import samplers
-from paddle_resume.data.cursor import Batches, Batching, Cursor, DataResume, Source
+from paddle_resume.data.cursor import Batches, Cursor, DataResume, Source
 from paddle_resume.data.dataset_state import DataState
 from paddle_resume.data.fingerprints import fingerprint
-from paddle_resume.data.orders import ORDERS, rebuild_order
 from paddle_resume.data.replay import ReplaySource, show_progress
 from paddle_resume.data.workers import Result, collate, run_reader
 from paddle_resume.log import logger

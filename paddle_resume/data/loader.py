@@ -1,7 +1,7 @@
 """This module wraps a script's loader in one that knows its place, and fits a saved place to this run's batches."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
@@ -10,14 +10,16 @@ from typing import Any
 import paddle
 
 from paddle_resume import lineage
+from paddle_resume.core.batching import Batching
+from paddle_resume.core.sample_orders import ORDERS, PretrainingOrder, rebuild_order
 from paddle_resume.data import samplers
-from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, DataResume, Source
+from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Cursor, DataResume, Source
 from paddle_resume.data.indexed import IndexedSource
-from paddle_resume.data.orders import ORDERS, PretrainingOrder, rebuild_order
 from paddle_resume.data.replay import ReplaySource
 from paddle_resume.data.streams import StreamSource
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger
+from paddle_resume.state import objects
 
 # This key of `Cursor.order` is set after a change of batches, for data that we cannot index. An unfinished last step
 # is filled if it has more samples than the key's value.
@@ -65,6 +67,7 @@ class ResumableLoader:
         self.dataset_length = sizes.dataset_length
         self.batches_per_epoch = sizes.batches_per_epoch
         self.cursor = Cursor()
+        self.began_at = Cursor()  # the place before the present iteration's first batch
         self._source = source
         self._epoch = 0
         self._open: tuple[Batches, tuple[Any, Cursor]] | None = None  # the open epoch's batches, and the first one
@@ -121,6 +124,14 @@ class ResumableLoader:
         """Call `Source.catch_up` with the saved cursor. This may draw from the global generators."""
         return self._source.catch_up(self.cursor, epoch_over=epoch_over)
 
+    def undo_point(self) -> Callable[[], None]:
+        """Return a function that undoes all later reading. `catch_up` expects the data as a new process has it."""
+
+        def is_data(value: object) -> bool:
+            return not lineage.is_a(value, "TrainingArguments", "TrainerState", "TrainerControl")
+
+        return objects.snapshot(self._source, only=is_data)
+
     def place(self, *, large_too: bool = True) -> Cursor:
         """Return the cursor for a checkpoint. Without `large_too`, a resume may have to replay the data."""
         return self._source.completed(self.cursor, large_too=large_too) if self._is_at_cursor else self.cursor
@@ -161,6 +172,7 @@ class ResumableLoader:
             self.open()
         if self._open is None:
             return
+        self.began_at = self.cursor
         batches, first = self._open
         try:
             for batch, self.cursor in chain([first], batches):

@@ -9,8 +9,9 @@ import xxhash
 from tqdm.auto import tqdm
 
 from paddle_resume.core import values
+from paddle_resume.core.batching import Batching
 from paddle_resume.data import samplers
-from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, Source
+from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Cursor, Source
 from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.errors import IncompatibleCheckpointError
 from paddle_resume.log import logger

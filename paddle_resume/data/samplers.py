@@ -8,8 +8,8 @@ import msgspec
 import paddle
 
 from paddle_resume import lineage
-from paddle_resume.data.cursor import Batching
-from paddle_resume.data.orders import DefaultOrder, DrawnOrder, Order, PaddleOrder, PretrainingOrder
+from paddle_resume.core.batching import Batching
+from paddle_resume.core.sample_orders import DefaultOrder, DrawnOrder, Order, PaddleOrder, PretrainingOrder
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
 

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from paddle_resume.core import values
-from paddle_resume.data.cursor import Batching, DataResume
+from paddle_resume.core.batching import Batching
+from paddle_resume.data.cursor import DataResume
 from paddle_resume.data.dataset_state import Stateful, may_lose_rows_unseen
 from paddle_resume.data.fingerprints import UNKNOWN, fingerprint
 from paddle_resume.data.replay import make_too_short_error, show_progress

@@ -14,7 +14,8 @@ from typing import Any
 import paddle
 
 from paddle_resume.core import values
-from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Batching, Cursor, DataResume, Source
+from paddle_resume.core.batching import Batching
+from paddle_resume.data.cursor import SKIP_ADVICE, Batches, Cursor, DataResume, Source
 from paddle_resume.data.dataset_state import DataState
 from paddle_resume.data.fingerprints import fingerprint
 from paddle_resume.data.samplers import iterates_like

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from paddle_resume import watchdog
 from paddle_resume.core.pieces import Bytes
 from paddle_resume.distributed.coordinator import Coordinator, Sizes
 
@@ -28,6 +29,8 @@ class FleetCoordinator(Coordinator):
         return int(dist.get_world_size())
 
     def gather(self, value: T) -> list[T]:
+        # Every long wait for a save or an upload is a loop of short gathers, and has a time limit of its own.
+        watchdog.report_progress()
         # Paddle's all_gather_object always takes two rounds, and makes a copy for each rank.
         if self.world_size() == 1:
             return [value]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from paddle_resume import watchdog
 from paddle_resume.core import names, values
 from paddle_resume.core.history import History
 from paddle_resume.core.info import CheckpointInfo
@@ -143,7 +144,7 @@ class Saver:
         folder, staging, save_id, replaces = self._begin(request, store)
         # A script may write to the folder as soon as we return, and that must not be the old checkpoint's.
         background = request.background and not replaces
-        with _aborting(store, staging):
+        with _aborting(store, staging), watchdog.allowing(self.timeout):
             if background:
                 self._buffers.allocate(plan.tensors)
             with store.writing():
@@ -170,16 +171,18 @@ class Saver:
             store.update_resume_note()
 
         # Only the main thread reads from a device. Any other write goes to a thread, where it can time out.
-        writer.start(
-            write,
-            (lambda: commit(staging)) if staging else None,
-            rotate if staging and store.commit_is_final else None,
-            write_in_thread=background or all(in_cpu_memory(live.tensor) for live in plan.tensors),
-        )
-        self._pending = _PendingSave(request, store, staging, staged, writer, rotate, time.monotonic() - called)
-        if not background:
-            self.wait()
-            self.last = self.last and replace(self.last, pause_seconds=max(ranks.gather(time.monotonic() - called)))
+        in_thread = background or all(in_cpu_memory(live.tensor) for live in plan.tensors)
+        with watchdog.allowing(0 if in_thread else self.timeout):
+            writer.start(
+                write,
+                (lambda: commit(staging)) if staging else None,
+                rotate if staging and store.commit_is_final else None,
+                write_in_thread=in_thread,
+            )
+            self._pending = _PendingSave(request, store, staging, staged, writer, rotate, time.monotonic() - called)
+            if not background:
+                self.wait()
+                self.last = self.last and replace(self.last, pause_seconds=max(ranks.gather(time.monotonic() - called)))
         return request.target
 
     def _capture(self, request: Request) -> _Captured:

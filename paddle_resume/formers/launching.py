@@ -14,7 +14,7 @@ import psutil
 from paddleformers.cli import cli, launcher
 
 from paddle_resume.cli.output import WRONG_USE, tell
-from paddle_resume.errors import CheckpointError, Preempted
+from paddle_resume.errors import CheckpointError, Diverged, Preempted
 from paddle_resume.formers import job
 
 _STOPPING = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT)
@@ -86,7 +86,7 @@ def _supervise(process: subprocess.Popen[bytes]) -> int:
     if received.count(signal.SIGINT) > 1:
         return 128 + signal.SIGINT
     # A rank that had not begun to train dies of the signal, and the job must be queued again all the same.
-    if received and status:
+    if received and status not in (0, Diverged.STATUS):
         return Preempted.STATUS
     return status if status >= 0 else 128 - status
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from paddle_resume.core import names, order
+from paddle_resume.core.history import ResumeNote
 from paddle_resume.core.info import CheckpointInfo
 from paddle_resume.core.user_input import Location
 from paddle_resume.errors import (
@@ -83,7 +84,8 @@ class CheckpointManager:
             if isinstance(info.fault, IncompatibleCheckpointError):
                 raise info.fault
         self._warn_of_copies(found)
-        found = self._without_unreadable(self._follow_note(found, strict))
+        note = self.store.read_resume_note()
+        found = self._without_unreadable(self._follow_note(note, self._without_abandoned(note, found), strict))
         # One whose manifest cannot be read may be the newest, and trying it first gets it reported.
         found.sort(key=lambda info: not info.has_manifest or info.sequence is not None)
         return self._finite_first(found)
@@ -101,8 +103,13 @@ class CheckpointManager:
                 "deleted. To go on from one of them, pass its path."
             )
 
-    def _follow_note(self, found: list[CheckpointInfo], strict: bool) -> list[CheckpointInfo]:
-        if (note := self.store.read_resume_note()) is None or not order.is_pending(note, found):
+    def _without_abandoned(self, note: ResumeNote | None, found: list[CheckpointInfo]) -> list[CheckpointInfo]:
+        if abandoned := [info.name for info in found if order.is_abandoned(note, info)]:
+            logger.info(f"In {self.store.location}, a rollback has abandoned {listed(abandoned)}.")
+        return [info for info in found if not order.is_abandoned(note, info)]
+
+    def _follow_note(self, note: ResumeNote | None, found: list[CheckpointInfo], strict: bool) -> list[CheckpointInfo]:
+        if note is None or not order.is_pending(note, found):
             return found
         what = f"The last job in {self.store.location} was told to resume from {note.path!r}, and has saved nothing."
         if any(info.key == note.source for info in found):

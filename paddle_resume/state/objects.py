@@ -118,14 +118,14 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
 
 
-def snapshot(*roots: object) -> Callable[[], None]:
+def snapshot(*roots: object, only: Callable[[object], bool] = lambda value: True) -> Callable[[], None]:
     """Return a function that puts the roots, and all that they hold, back as they are now.
 
     A deep copy would read a memory-mapped corpus, fail on an open file, and share every closure.
     """
     steps: list[Callable[[], object]] = []
     room = MAX_COPIED
-    for _, value in reachable({str(at): root for at, root in enumerate(roots)}):
+    for _, value in reachable({str(at): root for at, root in enumerate(roots)}, only):
         if is_own_generator(value):
             steps.append(functools.partial(set_generator_state, value, generator_state(value)))
         elif isinstance(value, io.IOBase):

@@ -78,6 +78,9 @@ class Sharding:
     def prepare_load(self) -> None:
         """Create the holders if need be, and drop any copy of a weight that a load would leave stale."""
 
+    def clear_padding(self) -> None:
+        """Zero the padding of the gradients, which clear_grad() leaves as it is. Call it between two steps."""
+
 
 class Unsharded(Sharding):
     """Without sharding, each rank has the state of all its parameters."""
@@ -189,6 +192,12 @@ class SplitParam(Sharding):
         if not getattr(wrapper, "sd_release_grads", False):
             # Over data parallel, step() averages only the slices that already have a gradient.
             wrapper._assign_slice_grad()
+
+    def clear_padding(self) -> None:
+        # Clipping by a norm of NaN spreads it to the padding, from where it would enter every later norm.
+        for buffer in self._wrapper._comm_buffer_list:
+            if buffer.grad_storage is not None and buffer.grad_storage._is_initialized():
+                buffer.grad_storage.zero_()
 
     def _build_pipeline_buffers(self) -> None:
         """Build the buffers that a pipeline with enable_sharding_comm_overlap would make at its first batch."""

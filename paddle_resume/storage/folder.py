@@ -250,9 +250,9 @@ class FolderStore(Store):
     def note_resume(self, source: CheckpointInfo) -> None:
         """Leave a note for "auto" if the user chose `source` over the newest checkpoint. Call on all ranks."""
         newest = next((info.key for info in self.list_checkpoints()), "")
-        if self.read_resume_note() or newest != source.key:
-            path = os.path.abspath(self.open(source))
-            self.write_resume_note(ResumeNote(self.history, now(), source.key, path, newest))
+        if (earlier := self.read_resume_note()) or newest != source.key:
+            path, rollbacks = os.path.abspath(self.open(source)), order.rollbacks_for(earlier, source)
+            self.write_resume_note(ResumeNote(self.history, now(), source.key, path, newest, rollbacks=rollbacks))
 
     def write_resume_note(self, note: ResumeNote) -> None:
         """Put the note into the folder of every disk. Call on all ranks."""

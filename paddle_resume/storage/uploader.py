@@ -75,6 +75,12 @@ class Uploader:
     def offer(self, path: Path, share: Share = WHOLE) -> None:
         self._hand_over(_Job(path, share))
 
+    def offer_note(self, note: ResumeNote | None) -> None:
+        """Upload the note as soon as the present upload has ended."""
+        with self._changed:
+            self.resume_note, self._waiting = note, self._waiting or _Job(None)
+            self._wake()
+
     def status(self) -> Status:
         with self._changed:
             delivered = self._newest is not None and self._newest is self._delivered
@@ -105,11 +111,14 @@ class Uploader:
             if self._waiting and self._waiting.path:
                 logger.warning(f"{self._address} is behind. It skips {self._waiting.path.name} for a newer checkpoint.")
             self._waiting, self._newest = job, job if job.path else None
-            self._changed.notify_all()
-            if not self._busy:
-                self._busy, self._failures, self._problem = True, 0, None
-                # A daemon, so that a hung store cannot keep the process from exiting.
-                threading.Thread(target=self._work, name="paddle_resume mirror", daemon=True).start()
+            self._wake()
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+        if not self._busy:
+            self._busy, self._failures, self._problem = True, 0, None
+            # A daemon, so that a hung store cannot keep the process from exiting.
+            threading.Thread(target=self._work, name="paddle_resume mirror", daemon=True).start()
 
     def _work(self) -> None:
         while job := self._next():
@@ -129,9 +138,11 @@ class Uploader:
     def _send_note(self) -> None:
         # If the store is away, the job itself reports that, and the next one tries again.
         with contextlib.suppress(MirrorError):
-            if self.resume_note:
-                self.store.bucket.write(names.RESUME_NOTE, self.resume_note.encode())
-                self.resume_note = None
+            if note := self.resume_note:
+                self.store.bucket.write(names.RESUME_NOTE, note.encode())
+                with self._changed:
+                    if self.resume_note is note:
+                        self.resume_note = None
 
     def _next(self) -> _Job | None:
         with self._changed:

@@ -3,11 +3,12 @@
 import contextlib
 import inspect
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import paddle_resume
-from paddle_resume import lineage
+from paddle_resume import lineage, watchdog
 from paddle_resume.core.user_input import parse_word
 from paddle_resume.data.cursor import DataResume
 from paddle_resume.distributed.fleet import ranks
@@ -16,12 +17,14 @@ from paddle_resume.errors import CheckpointError
 from paddle_resume.log import logger
 from paddle_resume.redaction import redact
 from paddle_resume.trainer import flags, hosts, mirroring
+from paddle_resume.trainer.divergence import Policy
 from paddle_resume.trainer.hosts.protocols import Arguments
 
 _ASYNC = "use_async_save"
 _GLOBAL_BATCH, _NOT_SET = "global_batch_size", -1
 # Ranks that differ only along these read the same samples.
 _SHARING = ("tensor_parallel_degree", "pipeline_parallel_degree", "sep_parallel_degree", "context_parallel_degree")
+_LENIENT = ("ignore_data_skip", "ignore_unmatched_tensors", "allow_grown_tensors")
 _PUT_FIRST = "ResumeArguments must come before TrainingArguments among the bases of one dataclass"
 
 
@@ -73,6 +76,35 @@ class ResumeArguments:
         metadata={"help": "A folder on each node, such as /dev/shm, for snapshots that survive a crash of the job."},
     )
     snapshot_steps: int = field(default=0, metadata={"help": "Steps between snapshots. By default, every step."})
+    on_divergence: str = field(
+        default=Policy.on_divergence,
+        metadata={
+            "help": "What to do if the loss is not finite, or spikes. ignore: leave it to the host. stop: exit with "
+            "status 65. rollback: go back to the last good checkpoint, and skip the offending steps."
+        },
+    )
+    spike_threshold: float = field(
+        default=Policy.spike_threshold,
+        metadata={"help": "A loss so many standard deviations above the recent mean is a spike. With 0, none is."},
+    )
+    spike_window: int = field(default=Policy.spike_window, metadata={"help": "So many steps' losses count as recent."})
+    max_rollbacks: int = field(
+        default=Policy.max_rollbacks, metadata={"help": "After so many rollbacks in a run, a divergence stops it."}
+    )
+    rollback_margin: int = field(
+        default=Policy.rollback_margin,
+        metadata={"help": "A rollback also skips so many steps before and after the offending one."},
+    )
+    hang_timeout: float = field(
+        default=0.0, metadata={"help": "A rank that makes no progress for so many seconds prints its stacks and exits."}
+    )
+    init_from: str = field(
+        default="", metadata={"help": "Begin a new run with the weights and the optimizer's state of this checkpoint."}
+    )
+    allow_grown_tensors: bool = field(
+        default=False,
+        metadata={"help": "Load tensors that have grown along one axis, as for a larger vocabulary."},
+    )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -88,6 +120,8 @@ class ResumeArguments:
         mirroring.parse_flags(self)
         flags.snapshot_flags(self)
         data_resume(self)
+        Policy.from_flags(self)
+        hang_timeout(self)
         hosts.trim_output_dir(self)
         # Before the rest, because the host hands the accumulation to Fleet.
         _set_accumulation(self)
@@ -121,9 +155,37 @@ def data_resume(args: object) -> DataResume:
         raise CheckpointError(f"--data_resume must be auto, replay or state, not {value!r}.") from None
 
 
-def is_strict(args: Arguments) -> bool:
-    """Return True if a tensor that only the model or only the checkpoint has is an error."""
-    return not getattr(args, "ignore_unmatched_tensors", False)
+def checkpoint_timeout(args: Arguments) -> float:
+    return getattr(args, "checkpoint_timeout", DEFAULT_TIMEOUT)
+
+
+def hang_timeout(args: object) -> float:
+    """Return the value of --hang_timeout."""
+    value = getattr(args, "hang_timeout", 0)
+    if not (isinstance(value, int | float) and 0 <= value <= watchdog.MOST_SECONDS):
+        raise CheckpointError(
+            f"--hang_timeout must be a number of seconds up to {watchdog.MOST_SECONDS:,}, or 0 for none, not {value!r}."
+        )
+    return value
+
+
+def fit_options(args: Arguments) -> dict[str, Any]:
+    """Return the arguments of `ShardingIO.load` that say how far the model may differ from the checkpoint's."""
+    return {
+        "strict": not getattr(args, "ignore_unmatched_tensors", False),
+        "allow_grown": bool(getattr(args, "allow_grown_tensors", False)),
+    }
+
+
+@contextlib.contextmanager
+def exact_resume(args: Arguments) -> Iterator[None]:
+    """Within the block, turn off the flags that let a resume differ from the saved run. They are for a job's start."""
+    given = {name: vars(args)[name] for name in _LENIENT if name in vars(args)}
+    vars(args).update(dict.fromkeys(given, False))
+    try:
+        yield
+    finally:
+        vars(args).update(given)
 
 
 def check_interruptions(args: Arguments) -> None:

@@ -19,7 +19,7 @@ import paddle.distributed as dist
 from paddle_resume import lineage
 from paddle_resume.core import names
 from paddle_resume.distributed.fleet import ranks
-from paddle_resume.errors import CheckpointError, Preempted
+from paddle_resume.errors import CheckpointError, Diverged, Preempted
 from paddle_resume.log import logger
 from paddle_resume.state import rng
 from paddle_resume.storage import FolderStore
@@ -82,7 +82,7 @@ class Signals:
                 self._take_over()
             with tricks.workers_shielded(tuple(self._previous)):
                 yield
-        except Preempted:
+        except (Preempted, Diverged):
             # The launcher signals the ranks that are slow to exit, which would turn their status into that of a kill.
             stays = [number for number in _SIGNALS if self._previous[number] == signal.SIG_DFL]
             for number in _SIGNALS:
@@ -121,6 +121,12 @@ class Signals:
             # A process that the script forked has inherited this handler, and must stay one that can be ended.
             self._put_back()
             signal.raise_signal(number)
+
+
+def prepare_exit() -> None:
+    """Wait until no rank has work left, since the launcher ends the others once one has exited. Call on all ranks."""
+    wait_for_deletions(_DELETION_SECONDS)
+    ranks.gather(None)
 
 
 def seconds_since_start() -> float:
@@ -241,9 +247,7 @@ class Interruptions:
             self._commits.wait()
         self._watch.answered(cause)
         if cause.stops and not self._ended_by_callback():
-            # No rank may exit while another has work left: the launcher would end that one.
-            wait_for_deletions(_DELETION_SECONDS)
-            ranks.gather(None)
+            prepare_exit()
             logger.warning(f"Stopping at step {step}, which is saved, for {cause}. Exit status {Preempted.STATUS}.")
             raise Preempted(step)
 

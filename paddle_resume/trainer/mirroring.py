@@ -8,7 +8,7 @@ from typing import Any
 from paddle_resume.core.user_input import Url, is_url, parse_url, parse_word
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.engine.writer import GRACE_SECONDS
-from paddle_resume.errors import MirrorError, Preempted
+from paddle_resume.errors import Diverged, MirrorError, Preempted
 from paddle_resume.log import logger
 from paddle_resume.manager import downloads
 from paddle_resume.manager.manager import CheckpointManager
@@ -108,8 +108,8 @@ class Mirroring:
             self._queue.look()
         try:
             yield
-        except Preempted:
-            # The scheduler must still get the status that it requeues on.
+        except (Preempted, Diverged):
+            # The scheduler must still get the status by which it decides to requeue.
             try:
                 self._finish()
             except MirrorError as error:
@@ -133,6 +133,12 @@ class Mirroring:
             self._queue.offer(path)
         if not self._training:
             self._finish()
+
+    def went_back(self) -> None:
+        """Tell the mirror that the run went back while it was training."""
+        note = self._run.read_resume_note() if self._queue else None
+        if self._uploader and ranks.rank() == 0:
+            self._uploader.offer_note(note)
 
     def after_step(self) -> None:
         if self._queue:

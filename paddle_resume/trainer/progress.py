@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 import paddle
 
-from paddle_resume.data.cursor import Batching, Cursor
+from paddle_resume.core.batching import Batching
+from paddle_resume.core.sample_orders import ORDERS
+from paddle_resume.data.cursor import Cursor
 from paddle_resume.data.loader import ResumableLoader, keep_epoch_end, refit_epoch_end
-from paddle_resume.data.orders import ORDERS
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.log import logger
 from paddle_resume.state import rng

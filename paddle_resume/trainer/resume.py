@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import paddle
 
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.distributed.fleet import ranks
@@ -42,7 +43,7 @@ class TrainerIO(ShardingIO):
         assert self._snapshots is not None
         saver, folder = self._snapshots
         request = Request(folder, step, extra, metadata, background=True, defer_optimizer_copy=True)
-        saver.take(request, self._saver.store_at(run).history)
+        saver.take(request, self.store_at(run).history)
 
     def end_snapshots(self) -> None:
         """Give the last snapshot a moment to commit, and let go of the slots. This talks to no other rank."""
@@ -67,6 +68,18 @@ class TrainerIO(ShardingIO):
     @property
     def rates(self) -> Rates:
         return self._state.rates
+
+    def store_at(self, run: Path) -> FolderStore:
+        """Return the store that saves to `run`. Its history is that of the live state."""
+        return self._saver.store_at(run)
+
+    def has_finite_weights(self) -> bool:
+        """Return False if one of this rank's trained weights holds NaN or infinity."""
+        trained = (live.tensor for live in self._state.weights() if live.is_trained)
+        return all(bool(paddle.isfinite(tensor.astype("float32")).all()) for tensor in trained)
+
+    def clear_padding(self) -> None:
+        self._state.sharding.clear_padding()
 
     def digest(self) -> list[int]:
         """Return the checksums of all tensors that this rank would save."""

@@ -42,6 +42,7 @@ class ScriptState:
         self._trainer = trainer
         self._counters: set[tuple[str, str]] = set()
         self._at_epoch_begin: _Numbers = {}
+        self._at_start: _Numbers = {}  # each counter before its first change in this process
 
     def capture(self) -> dict[str, Any]:
         """Return the values to save."""
@@ -66,7 +67,7 @@ class ScriptState:
             return
         owners, present = self._epoch_callbacks(), self._numbers()
         self._counters, self._at_epoch_begin = set(counters["at_save"]), counters["at_begin"]
-        for (name, attribute), value in counters[moment].items():
+        for (name, attribute), value in (self._at_start | counters[moment]).items():
             if (name, attribute) in present or (name in owners and not hasattr(owners[name], attribute)):
                 setattr(owners[name], attribute, value)
 
@@ -75,7 +76,10 @@ class ScriptState:
         """Take each whole number that changes during an epoch event for a counter."""
         before = self._numbers()
         yield
-        self._counters.update(key for key, value in self._numbers().items() if before.get(key) != value)
+        changed = [key for key, value in self._numbers().items() if before.get(key) != value]
+        # A rollback may go back to a checkpoint that does not know of a counter yet.
+        self._at_start |= {key: before.get(key) for key in changed if key not in self._counters}
+        self._counters.update(changed)
         if event == "on_epoch_begin":
             self._at_epoch_begin = before
 
@@ -222,7 +226,10 @@ def count_evaluated_batch(trainer: Trainer) -> None:
 
 def restore_kept_iterator(trainer: Any, extra: Mapping[str, Any]) -> None:
     """Read the kept iterator forward to its saved place, which may draw random numbers. Call on all ranks."""
-    if (batches := ranks.from_first(lambda: _saved_batches(trainer, extra))) is None:
+    batches = ranks.from_first(lambda: _saved_batches(trainer, extra))
+    if getattr(_kept_iterator(trainer), _EVALUATED, 0) > (batches or 0):
+        trainer.eval_dataloader = None  # it has read past that place, and cannot go back
+    if batches is None:
         return
     if vars(trainer).get("eval_dataloader") is None:
         trainer.eval_dataloader = iter(trainer.get_eval_dataloader(trainer.eval_dataset))

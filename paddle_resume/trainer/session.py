@@ -11,11 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paddle_resume import watchdog
+from paddle_resume.core import sample_log
+from paddle_resume.core.info import INSIDE_STEP
 from paddle_resume.data.samplers import StockSettings
 from paddle_resume.distributed.fleet import ranks
-from paddle_resume.engine.saving import DEFAULT_TIMEOUT
 from paddle_resume.errors import CheckpointError, CheckpointNotFoundError, SaveError
 from paddle_resume.log import logger
+from paddle_resume.manager.selection import ResumeSelection
 from paddle_resume.redaction import redact
 from paddle_resume.sharding_io import Restored, Saved
 from paddle_resume.state import rng
@@ -26,13 +29,16 @@ from paddle_resume.trainer import (
     choice,
     distributed_loader,
     flags,
+    hangs,
     hosts,
     progress,
+    recovery,
     resume,
     retention,
     schedule,
     script_skip,
     script_state,
+    second_stage,
     stock_run,
 )
 from paddle_resume.trainer.caveats import Caveats
@@ -58,6 +64,7 @@ class TrainSession:
     def __init__(self, trainer: Trainer, previous: "TrainSession | None" = None) -> None:
         self._trainer = trainer
         self._steering: Steering | None = None
+        self._rewind_data: Callable[[], None] = lambda: None
         self.signals = Signals()
         self.stock_order: StockSettings | None = None  # set if the run began under the stock Trainer
         # A Trainer that trains again keeps its scheduler and its stream, so these two pass from session to session.
@@ -80,6 +87,7 @@ class TrainSession:
         arguments.check_global_batch(args)
         retention.check(args)
         arguments.check_interruptions(args)
+        recovery.check(args)
         flags.warn_inert(args)
         flags.warn_bypassed(trainer)
         with (
@@ -89,6 +97,7 @@ class TrainSession:
             self._chosen = choice.choose(args, run, self._mirroring.fetch(resume_from_checkpoint), self._snapshots)
             with ranks.together():
                 choice.warn_if_flag_is_ignored(args, resume_from_checkpoint, self._chosen)
+            self._first_stage = second_stage.choose(args, run, self._chosen)
             self.stock_order = stock_run.find_order(args, self._chosen)
             yield
 
@@ -111,7 +120,9 @@ class TrainSession:
         """Resume and train. The host has wrapped the model and the optimizer by now, so they can be restored."""
         trainer, args = self._trainer, self._trainer.args
         steering = self._set_up(Loop(*loop_args, **loop_kwargs))
-        with contextlib.ExitStack() as resuming:
+        if self._first_stage:
+            second_stage.load(trainer, self._io, self._first_stage)
+        with self._recovery.watching(), contextlib.ExitStack() as resuming:
             weights_only = bool(args.ignore_load_lr_and_optim)
             restored = resuming.enter_context(self._resuming(steering, weights_only=weights_only))
             if flags.saves(args):
@@ -122,9 +133,17 @@ class TrainSession:
                 watch = Watch(args, self._run, self.signals, self.clock)
                 steering.interruptions = Interruptions(trainer, watch, self._commits, self._tracker)
             self._steering = steering
-            with self._mirroring.training(trainer.state.global_step), self._snapshots.removed_at_end(self._io):
-                # Closing the stack runs the part of `_resuming` that follows its `yield`.
-                return steering.run(host_loop, after_train_begin=resuming.close)
+            with (
+                self._mirroring.training(trainer.state.global_step),
+                self._snapshots.removed_at_end(self._io),
+                hangs.watched(trainer),
+            ):
+                return steering.run(host_loop, functools.partial(self._after_train_begin, resuming))
+
+    def _after_train_begin(self, resuming: contextlib.ExitStack) -> None:
+        if self._recovery.may_roll_back:
+            self._rewind_data = self._loader.undo_point()
+        resuming.close()  # runs the part of `_resuming` that follows its `yield`
 
     def _set_up(self, loop: Loop) -> Steering:
         """Make the parts that need the wrapped model and the loader."""
@@ -141,19 +160,22 @@ class TrainSession:
             trainer.optimizer,
             lr_scheduler=trainer.lr_scheduler,
             scaler=trainer.scaler if trainer.do_grad_scaling else None,
-            timeout=getattr(trainer.args, "checkpoint_timeout", DEFAULT_TIMEOUT),
+            timeout=arguments.checkpoint_timeout(trainer.args),
             save_on_each_node=trainer.args.save_on_each_node,
             extra_models=script_state.declared_models(trainer),
         )
         hosts.before_loop(trainer)
-        if self._chosen.candidates:
+        if self._chosen.candidates or self._first_stage:
             hosts.before_load(trainer, loop)
         self._tracker = Tracker(trainer, loop, loader)
         self._script = script_state.ScriptState(trainer)
         self._caveats = Caveats(trainer, io.digest_weights)
         self._commits = Commits(trainer, io, self._run, self._committed)
+        self._recovery = recovery.Recovery(trainer, io, self._run, self._snapshots, self._settle, self._go_back)
         parts = self._tracker, self._script, self._caveats, self._commits
-        return Steering(trainer, loop, loader, io, *parts, after_step=self._after_step)
+        return Steering(
+            trainer, loop, loader, io, *parts, check_step=self._recovery.check_step, after_step=self._after_step
+        )
 
     def _committed(self, saved: Saved) -> None:
         self._snapshots.committed(saved.step)
@@ -173,16 +195,29 @@ class TrainSession:
         """Put a running train() back to a checkpoint, from which it then goes on. Call it in on_step_end."""
         if self._steering is None or not self._steering.is_between_steps:
             raise CheckpointError("A checkpoint can be restored only while train() runs, in on_step_end.")
-        self._commits.wait()
-        self._io.wait_for_snapshot()
-        chosen = choice.choose(self._trainer.args, self._run, resume_from_checkpoint)
+        self._settle()
+        args = self._trainer.args
+        chosen = choice.choose(args, self._run, resume_from_checkpoint)
         if not chosen.candidates:
             raise CheckpointNotFoundError(f"{resume_from_checkpoint!r} names no checkpoint to restore.")
-        self._chosen = chosen
-        with self._steering.leaving_epoch(), self._resuming(self._steering, weights_only=False) as restored:
-            pass  # on_train_begin is not fired again
-        if flags.saves(self._trainer.args):
-            self._io.record_resume(self._trainer.args.output_dir)
+        self._go_back(chosen)
+        if flags.saves(args):
+            self._io.record_resume(args.output_dir)
+
+    def _settle(self) -> None:
+        self._commits.wait()
+        self._io.wait_for_snapshot()
+
+    def _go_back(self, chosen: ResumeSelection) -> None:
+        args, steering, self._chosen = self._trainer.args, self._steering, chosen
+        assert steering is not None
+        self._mirroring.went_back()
+        with watchdog.allowing(arguments.checkpoint_timeout(args)), steering.leaving_epoch():
+            self._rewind_data()
+            self._io.clear_padding()
+            with arguments.exact_resume(args), self._resuming(steering, weights_only=False) as restored:
+                pass  # on_train_begin is not fired again
+        if flags.saves(args):
             self._snapshots.begin(self._io, restored)
 
     @contextlib.contextmanager
@@ -200,7 +235,7 @@ class TrainSession:
         # Read the checkpoint, check that it fits, and restore the tensors, the scheduler and the generators.
         schedule.reset(trainer.lr_scheduler)
         check = None if weights_only else functools.partial(resume.check, args, loader)
-        restored = io.load(candidates, weights_only=weights_only, strict=arguments.is_strict(args), check=check)
+        restored = io.load(candidates, weights_only=weights_only, check=check, **arguments.fit_options(args))
         if restored is None or weights_only:
             if restored:
                 logger.info(f"Loaded only the weights of {restored.path}. Training starts at step 0.")
@@ -222,8 +257,11 @@ class TrainSession:
         source = replace(candidates, candidates=candidates.candidates[len(candidates.manager.passed_over) :])
         resumed = resume.Resumed(restored, source, saved, now, generators, *resume.run_length(loop, offset))
         steering.adopt(resumed)
+        self._tracker.samples.restore(restored.extra.get(sample_log.KEY, []), saved.step)
+        self._recovery.resume(source, restored.extra)
         if ranks.rank() == 0:
             script_state.warn_unmatched(trainer, restored.extra)
+            second_stage.warn_of_ignored_data(trainer, resumed)
 
         yield restored
 
@@ -291,12 +329,14 @@ class TrainSession:
         state, reached = self._trainer.state, self._tracker.capture()
         with ranks.together():
             extra = reached.to_extra() | self._script.capture() | self._caveats.capture()
-        cursor = reached.resume_cursor
-        return extra, {
+        cursor, (losses, rollbacks) = reached.resume_cursor, self._recovery.capture()
+        return extra | losses | {sample_log.KEY: self._tracker.samples.encode()}, {
             "cursor": {"epoch": cursor.epoch, "samples": cursor.samples, "order": cursor.kind},
             "consumed_samples": state.consumed_samples,
             "best": retention.describe_best(state),
             "arguments": flags.recorded(self._trainer.args),
             "script_skip": self._skipped,
+            **({INSIDE_STEP: True} if reached.mark else {}),
+            **rollbacks,
             **stock_run.describe_order(self.stock_order),
         }

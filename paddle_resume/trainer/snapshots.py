@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paddle_resume.core import order
 from paddle_resume.core.info import IS_SNAPSHOT, CheckpointInfo
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.errors import CheckpointError, Preempted
@@ -50,7 +51,8 @@ class Snapshots:
         manager = CheckpointManager(self._run, store)
         if not (whole := list(filter(store.is_whole, store.list_checkpoints()))):
             self._warn(f"These nodes hold no whole snapshot in {self._root}. The run falls back to its checkpoints.")
-        for info in whole:
+        resume_note = self._run.read_resume_note()
+        for info in (each for each in whole if not order.is_abandoned(resume_note, each)):
             behind = (each for each in chosen.candidates if not each.fault and (each.step or 0) < (info.step or 0))
             base = next(behind, None)
             at = candidates.index(base) if base else len(candidates)

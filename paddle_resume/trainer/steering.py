@@ -13,6 +13,7 @@ from typing import Any
 
 import paddle
 
+from paddle_resume import watchdog
 from paddle_resume.data.fingerprints import warn_unrepeatable
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.distributed.fleet import ranks
@@ -44,10 +45,12 @@ class Steering:
         script: ScriptState,
         caveats: Caveats,
         commits: Commits,
+        check_step: Callable[[], bool],
         after_step: Callable[[], None],
     ) -> None:
         self._trainer, self._loop, self._loader, self._io = trainer, loop, loader, io
         self._tracker, self._script, self._caveats, self._commits = tracker, script, caveats, commits
+        self._check_step = check_step  # returns True if it has put the run back to an earlier step
         self._after_step = after_step
         self.interruptions: Interruptions | None = None
         self.has_begun = False
@@ -115,7 +118,8 @@ class Steering:
         args, state = self._trainer.args, self._trainer.state
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             logger.info(f"Loading the best model, {state.best_model_checkpoint} (score: {state.best_metric}).")
-            self._io.load(state.best_model_checkpoint, weights_only=True, strict=arguments.is_strict(args))
+            watchdog.stop()
+            self._io.load(state.best_model_checkpoint, weights_only=True, **arguments.fit_options(args))
             # Otherwise the host would now look for files of its own format.
             self._set_until_next_event(args, "load_best_model_at_end", False)
 
@@ -136,8 +140,8 @@ class Steering:
         self._batches = iter(self._loader)
         with contextlib.closing(self._batches) as batches:
             for batch in batches:
+                self._tracker.batch_handed_out(is_first=is_empty)
                 is_empty = False
-                self._tracker.batch_handed_out()
                 yield batch
                 self._tracker.before_batch()
                 if self._after_redo and self._redo_is_done():
@@ -182,6 +186,9 @@ class Steering:
                 self._after_redo = None
                 self._tracker.update_state()
                 self._tracker.awaits_follow_up = True
+                # No callback may see, log or save a step that has diverged.
+                if self._check_step():
+                    return control
             case "on_epoch_end":
                 self._loader.end_epoch()
                 self._tracker.epoch_ended = self._tracker.awaits_follow_up = self._epoch_ended = True
@@ -214,6 +221,9 @@ class Steering:
         if not self._epoch_ended:
             # The host comes here without on_step_end for the steps of --skip_data_intervals.
             self._tracker.update_state()
+            # If it skips the last step, nothing tells it to stop, and it would train on in the next epoch.
+            if not self._step_ended and self._trainer.state.global_step >= self._trainer.state.max_steps:
+                self._trainer.control.should_training_stop = True
         is_due = self._after_redo() if self._epoch_ended and self._after_redo else True
         if is_due:
             with self.interruptions.around_evaluation(model) if self.interruptions else contextlib.nullcontext():
@@ -305,7 +315,7 @@ class Steering:
         trainer.state.epoch = reached
         put_rates_back()
         if any(ranks.gather(is_taken and io.digest() != before)):
-            io.load(resumed.source, strict=arguments.is_strict(trainer.args))
+            io.load(resumed.source, **arguments.fit_options(trainer.args))
             hosts.after_load(trainer)
             resume.settle_rate(trainer.args, io, resumed)
 

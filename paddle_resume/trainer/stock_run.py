@@ -14,10 +14,11 @@ import msgspec
 import numpy as np
 import paddle
 
+from paddle_resume.core.batching import Batching
 from paddle_resume.core.layout import Layout
-from paddle_resume.data.cursor import Batching, Cursor
+from paddle_resume.core.sample_orders import ORDERS, DrawnOrder, Order, rebuild_order
+from paddle_resume.data.cursor import Cursor
 from paddle_resume.data.loader import ResumableLoader
-from paddle_resume.data.orders import ORDERS, DrawnOrder, Order, rebuild_order
 from paddle_resume.data.samplers import StockSettings
 from paddle_resume.data.streams import StreamSource, infer_cursor
 from paddle_resume.distributed.fleet import ranks

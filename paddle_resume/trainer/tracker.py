@@ -7,6 +7,8 @@ from statistics import fmean
 
 import paddle
 
+from paddle_resume.core.sample_log import QUEUED, SampleLog, Segment
+from paddle_resume.core.sample_orders import ORDERS
 from paddle_resume.data.loader import ResumableLoader
 from paddle_resume.distributed.fleet import ranks
 from paddle_resume.state import rng
@@ -34,6 +36,7 @@ class Tracker:
         self._step_start_generators: Callable[[], rng.States] = dict
         self._step_start_queue: Queue | None = None
         self._queued_from = loader.cursor
+        self.samples = SampleLog()
         zero = paddle.to_tensor(0.0)
         self._read_loss: Callable[[], paddle.Tensor] = lambda: zero
         self.count_from(None)
@@ -101,7 +104,14 @@ class Tracker:
         self._step_start = StepStart(cursor, {}, self._running_values(large_too=may_be_left_over), self.loss.clone())
         self._step_start_generators, self._step_start_queue = rng.snapshot(), self._queue()
 
-    def batch_handed_out(self) -> None:
+    def batch_handed_out(self, *, is_first: bool) -> None:
+        """Note that the host has got a batch, which may be the first since it entered an epoch."""
+        if is_first:
+            at, batching = self._loader.began_at, replace(self._loader.batching, rank=0)
+            kind = QUEUED if hosts.queued(self._trainer) else at.kind
+            order = at.order if kind in ORDERS else {"kind": kind}
+            self.samples.begin(Segment(self._trainer.state.global_step + 1, at.epoch, at.samples, order, batching))
+        self.samples.count_batch()
         self._handed_out_at = self._trainer.state.global_step
 
     def update_state(self) -> None:

@@ -11,7 +11,7 @@ from paddlenlp import trainer as stock
 from paddlenlp.trainer.trainer_utils import IterableDatasetShard
 
 from paddle_resume import CheckpointError, ResumeArguments, Trainer, TrainingArguments
-from paddle_resume.data.cursor import Batching
+from paddle_resume.core.batching import Batching
 from paddle_resume.data.loader import ResumableLoader, inspect_loader
 from tests.kit import data, models
 from tests.kit.runs import assert_exact, build, run

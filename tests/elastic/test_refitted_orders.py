@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume.data.cursor import Batching
+from paddle_resume.core.batching import Batching
+from paddle_resume.core.sample_orders import DefaultOrder, PaddleOrder, PretrainingOrder, rebuild_order
 from paddle_resume.data.loader import ResumableLoader, inspect_loader, refit_epoch_end
-from paddle_resume.data.orders import DefaultOrder, PaddleOrder, PretrainingOrder, rebuild_order
 
 pytestmark = pytest.mark.quick
 

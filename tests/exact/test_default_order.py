@@ -8,8 +8,8 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_resume.data.cursor import Batching
-from paddle_resume.data.orders import DefaultOrder
+from paddle_resume.core.batching import Batching
+from paddle_resume.core.sample_orders import DefaultOrder
 
 pytestmark = pytest.mark.quick
 

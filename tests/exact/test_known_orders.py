@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler as PretrainingSampler
 
-from paddle_resume.data.cursor import Batching
-from paddle_resume.data.orders import rebuild_order
+from paddle_resume.core.batching import Batching
+from paddle_resume.core.sample_orders import rebuild_order
 from paddle_resume.data.samplers import DefaultSampler, find_batching, find_order
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_resume.data.cursor import Batching
+from paddle_resume.core.batching import Batching
 from paddle_resume.data.loader import ResumableLoader, inspect_loader
 from paddle_resume.data.samplers import DefaultSampler
 

@@ -5,7 +5,7 @@ import os
 
 import paddle
 
-from paddle_resume.data.cursor import Batching
+from paddle_resume.core.batching import Batching
 from paddle_resume.data.loader import ResumableLoader, inspect_loader
 from tests.kit import data
 

@@ -18,8 +18,8 @@ from typing import Any
 import paddle
 
 from paddle_resume import installed, lineage, log
+from paddle_resume.core.batching import Batching
 from paddle_resume.core.user_input import parse_output_dir
-from paddle_resume.data.cursor import Batching
 from paddle_resume.errors import InstallError, UnsupportedError
 from paddle_resume.formats.stock.files import TRAINER_STATE, TRAINING_ARGS
 from paddle_resume.trainer import log_history
@@ -32,6 +32,8 @@ SAVE_CALLERS = ("_save_checkpoint", "_maybe_log_save_evaluate")
 SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_skip_global_steps", "_skip_steps_since_last_logged")
 # With --count_trained_tokens, each rank counts its own tokens in these attributes.
 TOKEN_COUNTS = ("trained_tokens", "trained_effective_tokens")
+# The host reads this flag anew for each batch. PaddleNLP 2.8 lacks it.
+SKIP_FLAG = "skip_data_intervals"
 # Reporters that read the checkpoint's folder in on_save.
 FOLDER_READERS = ("SwanLabCallback", "WandbCallback")
 REPORTERS = ("TensorBoardCallback", "VisualDLCallback", *FOLDER_READERS)
@@ -147,6 +149,18 @@ def queued(trainer: Trainer) -> list[Any]:
 
 def set_queued(trainer: Any, batches: list[Any]) -> None:
     trainer._pp_data_buffer = batches
+
+
+def loss_divisor(trainer: Any) -> int:
+    """Return the number by which `training_step` divides a batch's loss."""
+    is_whole = flag(trainer.args, "pipeline_parallel_degree") > 1 or trainer._enable_delay_scale_loss()
+    return 1 if is_whole else int(trainer.args.gradient_accumulation_steps)
+
+
+def scaler_skipped(trainer: Trainer) -> bool:
+    """Return True if the loss scaler left out the last update. Paddle 2.6 misspells the attribute."""
+    names = ("_cache_found_inf", "_cache_founf_inf") if trainer.do_grad_scaling else ()
+    return any(bool(getattr(trainer.scaler, name, False)) for name in names)
 
 
 def clear_requests(control: Control) -> None:

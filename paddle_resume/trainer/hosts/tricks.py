@@ -36,6 +36,7 @@ _TRAINER_METHODS = (
     "create_scheduler",
     "evaluate",
     "save_model",
+    "training_step",
 )
 _HANDLER_METHODS = ("call_event", "on_optimizer_begin", "on_prediction_step")
 _LAST_SKIP = "_paddle_resume_skip"
@@ -45,7 +46,9 @@ _LAST_SKIP = "_paddle_resume_skip"
 def wrapped(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Within the block, call `wrapper(original, ...)` in place of a method, outside all overrides of it."""
     own = vars(target).get(name)
-    setattr(target, name, functools.partial(wrapper, getattr(target, name)))
+    stand_in: Any = functools.partial(wrapper, original := getattr(target, name))
+    stand_in.__wrapped__ = original  # the host looks at the signature of training_step
+    setattr(target, name, stand_in)
     try:
         yield
     finally:
@@ -133,6 +136,12 @@ class LateEpochs:
     def __index__(self) -> int:
         loop = sys._getframe(1)
         return self._count(lambda: loop.f_locals["tr_loss"])
+
+
+def instead_of_loss_check(trainer: object, check: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """Within the block, call `check` where the host reads the loss and raises on NaN. PaddleNLP 2.8 does neither."""
+    name = "_check_loss_valid"
+    return wrapped(trainer, name, lambda *_: check()) if hasattr(trainer, name) else contextlib.nullcontext()
 
 
 # Patches that reach the whole process.

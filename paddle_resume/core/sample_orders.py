@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from paddle_resume.data.cursor import Batching
+from paddle_resume.core.batching import Batching
 
 _ROUNDS = 8
 _TABLE_BITS = 14  # enough for 2**28 samples; larger tables would delay an epoch's first batch
