@@ -15,7 +15,7 @@ DEMO_PYTHON := $(BIN)/python
 endif
 
 .PHONY: demo bench bench-scale soak test test-device test-hosts test-install test-kills test-long test-moves test-quick
-.PHONY: bench-device bench-growth bench-streams demo-job test-device-sample lint lock lock-hosts
+.PHONY: bench-average bench-device bench-growth bench-streams demo-job test-device-sample lint lock lock-hosts
 
 demo: $(DEMO_ENV)
 	$(DEMO_PYTHON) llm_examples/demo.py --device "$$DEVICE" $(if $(value TEXT),--text "$$TEXT")
@@ -33,7 +33,7 @@ test-long: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m long
 
 test-kills: $(VENV)/.installed
-	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/durable/test_kills.py tests/durable/test_snapshot_kills.py tests/durable/test_restarts.py
+	EVERY_KILL=1 $(BIN)/python -m pytest -rP tests/durable/test_kills.py tests/durable/test_snapshot_kills.py tests/durable/test_rollback_kills.py tests/durable/test_restarts.py
 
 test-moves: $(VENV)/.installed
 	EVERY_MOVE=1 $(BIN)/python -m pytest tests/elastic/test_layouts.py
@@ -69,6 +69,9 @@ bench-growth: $(VENV)/.installed
 
 bench-streams: .venv-paddleformers/.installed
 	.venv-paddleformers/bin/python -m benchmarks.streams
+
+bench-average: $(VENV)/.installed
+	PYTHONPATH=. $(BIN)/python benchmarks/average.py
 
 bench-device: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.device

@@ -94,7 +94,8 @@ def _choose_last(run: Source, count: int, notes: list[str]) -> list[_Chosen]:
     if run.named:
         raise CheckpointNotFoundError(f"{run.location} is one checkpoint. With --last, pass the folder of its run.")
     selection = run.select()
-    found, unfit = [newest := _newest(run, selection)], []
+    found = [newest := _newest(run, selection)]
+    unfit: list[CheckpointInfo] = []
     # The candidates have those that are not finite at the end, where a gap that they leave would go unnoticed.
     for info in sorted(selection.candidates, key=lambda info: info.step or 0, reverse=True):
         is_new = not info.is_renamed and all(info.step != each.step for each in found)

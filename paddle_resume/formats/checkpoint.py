@@ -164,6 +164,9 @@ class Checkpoint:
     def fetch(self, pieces: Iterable[Piece]) -> None:
         """Get the bytes of these pieces from other disks, if the checkpoint is spread. Call on all ranks."""
 
+    def expect(self, pieces: Iterable[Piece]) -> None:
+        """Take note of the pieces that will be read next, in order. A subclass may use that to read ahead."""
+
     def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
         """Put `piece` together from the saved pieces of its tensor, however those were cut."""
         data = np.empty(piece.nbytes, np.uint8) if into is None else into

@@ -97,6 +97,14 @@ def test_the_mean_of_any_cuts_is_numpys_and_comes_from_master_weights(tmp_path, 
     assert snapshot(tmp_path / "out") == before
 
 
+def test_many_checkpoints_each_get_their_own_share(tmp_path, dest):
+    steps = range(1, 11)
+    for step in steps:
+        save(tmp_path / "out", step, tensors(step))
+    ok("average", tmp_path / "out", "--last", 10, "--weights", ",".join(map(str, steps)), "--output", dest)
+    assert_close(read(dest)["full"], mean_of([tensors(step)["full"] for step in steps], steps))
+
+
 def test_the_saved_types_stay_and_are_rounded_to_once(tmp_path, dest):
     ok("average", *three(tmp_path), "--output", dest, "--shard-size", "100")
     found = read(dest)

@@ -1,6 +1,6 @@
 """This module computes any part of the mean of several checkpoints' weights, at the moment when it is read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from paddle_resume.core.pieces import FLOATS, MASTER, Bytes, Key, Piece, Section
 from paddle_resume.errors import UnsupportedError, listed
 from paddle_resume.formats.average.members import Member
+from paddle_resume.formats.average.reading import MemberReader
 from paddle_resume.formats.checkpoint import DTYPES, Checkpoint
 from paddle_resume.formats.export import tensors, weights
 
@@ -27,6 +28,7 @@ class Mean(Checkpoint):
         self.newest = max(reversed(members), key=lambda member: member.checkpoint.step or 0)
         self._others = [member for member in members if member is not self.newest]
         self._unequal: dict[str, None] = {}  # the tensors that are not averaged, and were found to differ
+        self._members = MemberReader((self.newest, *self._others))
         self.has_manifest = self.newest.checkpoint.has_manifest
         super().__init__(self.newest.checkpoint.path, self.newest.checkpoint.manifest)
 
@@ -43,6 +45,9 @@ class Mean(Checkpoint):
 
     def position(self, piece: Piece) -> tuple[str, int]:
         return self.newest.checkpoint.position(self.newest.sources[piece.name])
+
+    def expect(self, pieces: Iterable[Piece]) -> None:
+        self._members.expect(piece for piece in pieces if piece.dtype in FLOATS)
 
     def read(self, piece: Piece, into: Bytes | None = None) -> Bytes:
         if piece.section == "state":
@@ -69,12 +74,11 @@ class Mean(Checkpoint):
 
     def _average(self, piece: Piece) -> NDArray[Any]:
         """Add each member's share of its difference from the newest, so that a frozen weight keeps its value."""
-        wide = np.float64 if piece.dtype == "F64" else np.float32
+        wide, arrays = DTYPES["F64" if piece.dtype == "F64" else "F32"], self._members.read(piece)
         with np.errstate(all="ignore"):
-            newest = self.newest.read(piece).astype(wide, copy=False)
+            newest = next(arrays).astype(wide, copy=False)
             total = np.zeros_like(newest)
-            for member in self._others:
-                values = member.read(piece)
+            for member, values in zip(self._others, arrays, strict=True):
                 for at in range(0, total.size, _BLOCK):
                     block = slice(at, at + _BLOCK)
                     gap = values[block].astype(wide, copy=False) - newest[block]

@@ -1,6 +1,6 @@
 """This module finds, in each checkpoint of an average, the most precise copy of every weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -40,8 +40,7 @@ class Member:
 
 
 def list_members(checkpoints: Sequence[Checkpoint], shares: Sequence[float]) -> list[Member]:
-    aliases: list[Mapping[str, str]] = [each.read_aliases() for each in checkpoints]
-    first_names = {alias: name for found in aliases for alias, name in found.items()}
+    first_names = {alias: name for each in checkpoints for alias, name in each.read_aliases().items()}
     return [Member(each, share, first_names) for each, share in zip(checkpoints, shares, strict=True)]
 
 

@@ -1,7 +1,7 @@
 """This module writes whole tensors into safetensors files, with the index by which PaddleNLP finds them."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,7 +76,10 @@ class TensorWriter:
     def write(self, name: str, tensors: Sequence[Tensor]) -> None:
         if (largest := max((tensor.piece.nbytes for tensor in tensors), default=0)) > self._buffer.size:
             self._buffer = np.empty(largest, np.uint8)
-        payloads = [Payload(each.piece, partial(self._fetch, each)) for each in sorted(tensors, key=self._position)]
+        # A file has its wide types first.
+        ordered = sorted(tensors, key=lambda each: (-DTYPES[each.dtype].itemsize, self._position(each)))
+        self._checkpoint.expect(piece for each in ordered for piece in _list_reads(each.source))
+        payloads = [Payload(each.piece, partial(self._fetch, each)) for each in ordered]
         write_tensors(self._folder / name, payloads, self._framework)
 
     def write_weights(self, stem: str, tensors: Sequence[Tensor], shard_size: int) -> None:
@@ -131,6 +134,10 @@ class TensorWriter:
                     values = convert(values, DTYPES[dtype], name)
                 _cut(into, part.target, (0,) * into.ndim)[...] = values.transpose(part.axes)
                 self._advance(values.nbytes)
+
+
+def _list_reads(source: Piece | Recipe) -> Iterator[Piece]:
+    return split_into_chunks(source) if isinstance(source, Piece) else (piece for piece, _, _ in source.bands(CHUNK))
 
 
 def _cut(array: NDArray[Any], box: Box, origin: Shape) -> NDArray[Any]:
