@@ -160,13 +160,16 @@ def test_rows_that_move_to_another_rank_are_fetched_from_its_disk(tmp_path):
     runs.assert_same_tensors(whole(second, "start"), expected(whole(saved, 2), whole(fresh, "start")))
 
 
-def _without_frozen(model):
-    return paddle.optimizer.AdamW(1e-3, parameters=[each for each in model.parameters() if each.trainable]), None
+class WithoutFrozen(runs.Trainer):
+    """Paddle's split_param takes no frozen parameter."""
+
+    def create_optimizer(self, lr_scheduler=None):
+        self.set_optimizer_grouped_parameters([each for each in self.model.parameters() if each.trainable])
+        return super().create_optimizer(lr_scheduler)
 
 
 def _freeze_others(layout, out):
-    # Paddle's split_param takes no frozen parameter.
-    options = {"max_steps": 2, "optimizers": _without_frozen if layout == LAYOUTS["split_param"] else None}
+    options = {"max_steps": 2, "trainer": WithoutFrozen if layout == LAYOUTS["split_param"] else runs.Trainer}
     first = train(out / "first", layout, **options | options_for("untied", 32, "embed_tokens"))
     options |= options_for("untied", 32, "lm_head")
     second = train(out / "second", layout, init_from=str(out / "first"), **options)

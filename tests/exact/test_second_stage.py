@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import paddle
 import pytest
+from safetensors.numpy import load_file
 
 from paddle_resume import CheckpointError, ShardingIO
 from tests.kit import command, data, models, runs
@@ -59,11 +60,14 @@ def test_a_second_stage_is_a_stock_run_with_the_same_weights_and_moments(tmp_pat
     assert not second.warnings
 
 
-@pytest.mark.parametrize("kind", ["export", "checkpoint"])
+@pytest.mark.parametrize("kind", ["export", "average", "checkpoint"])
 def test_weights_alone_begin_a_stage_with_a_fresh_optimizer(tmp_path, kind):
     first = first_stage(tmp_path / "one")
     if kind == "export":
         command.ok("export", tmp_path / "one", tmp_path / "weights")
+    elif kind == "average":
+        command.ok("average", tmp_path / "one", "--last", "2", "--output", tmp_path / "weights")
+        first.trainer.model.set_state_dict(load_file(next(tmp_path.glob("weights/*.safetensors"))))
     else:
         ShardingIO(first.trainer.model).save(tmp_path / "weights", 4, weights_only=True)
     second = runs.run(tmp_path / "two", "auto", init_from=str(tmp_path / "weights"), **SECOND)
