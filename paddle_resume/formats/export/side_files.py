@@ -27,7 +27,8 @@ _NEVER = (
 )
 # No manifest lists the tensor files of a stock folder, or the other files that only its Trainer reads.
 _STOCK_ONLY = (
-    *("*.safetensors*", "*.pdparams*", "*.pdopt*", ".*", stock.MODEL_META, stock.EXPORTED, stock.PICKLED_STATE),
+    *("*.safetensors*", "*.pdparams*", "*.pdopt*", ".*", "saved_signal_*"),
+    *(stock.MODEL_META, stock.EXPORTED, stock.PICKLED_STATE),
     *(f"{folder}/*" for folder in stock.FLEX_FOLDERS.values()),
 )
 _LAYOUT_KEYS = re.compile(
