@@ -1,4 +1,4 @@
-"""Kill a sharded run, resume it on the same ranks and on more, and compare both with the unbroken run."""
+"""Kill a sharded run, resume it on the same ranks and on more, roll it back from bad data, and compare the ends."""
 
 import argparse
 import json
@@ -7,19 +7,20 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from corpus import read_text
-from launching import LaunchError, launch
+from launching import PROJECT, LaunchError, launch
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 SCRIPT = Path(__file__).with_name("train_llama.py")
 GLOBAL_BATCH, BATCH_SIZE, SEQUENCE_LENGTH = 24, 4, 64
-SAVE_STEPS = 10
+SAVE_STEPS, SPIKE_WINDOW = 10, 20
 MARKER = ".made-by-the-demo"
 
 
@@ -46,12 +47,16 @@ class Demo:
     def steps_per_epoch(self) -> int:
         return -(-self.samples // GLOBAL_BATCH)
 
-    def train(self, name: str, output: str, ranks: int, resume: object = "auto", **options: Any) -> None:
+    def train(
+        self, name: str, output: str, ranks: int, resume: object = "auto", more: Sequence[object] = (), **options: Any
+    ) -> None:
         flags = {
             "output_dir": self.folder / output,
             "resume_from_checkpoint": resume,
             "sharding": "stage1",
             "use_async_save": "true",
+            "on_divergence": "rollback",
+            "spike_window": SPIKE_WINDOW,
             "save_steps": SAVE_STEPS,
             "max_steps": self.steps,
             "per_device_train_batch_size": BATCH_SIZE,
@@ -68,7 +73,7 @@ class Demo:
             **({"text": self.text} if self.text else {}),
         }
         started = time.monotonic()
-        command = [SCRIPT, *(f"--{flag}={value}" for flag, value in flags.items())]
+        command = [SCRIPT, *(f"--{flag}={value}" for flag, value in flags.items()), *more]
         launch(command, ranks, self.folder / "logs" / name, device=self.device, **options)
         print(f"   {time.monotonic() - started:.0f} s")
 
@@ -93,14 +98,17 @@ class Demo:
         )
 
 
+def have_same_weights(first: Run, second: Run) -> bool:
+    return bool(first.weights) and all(
+        second.weights[name].tobytes() == array.tobytes() for name, array in first.weights.items()
+    )
+
+
 def compare(unbroken: Run, resumed: Run, first_step: int) -> tuple[list[str], bool]:
     """Return a row of the table, and whether the runs are bit-identical from `first_step` on."""
     steps = [step for step in unbroken.losses if step >= first_step]
     same_samples = resumed.samples == {step: unbroken.samples[step] for step in steps}
     same_losses = resumed.losses == {step: unbroken.losses[step] for step in steps}
-    same_weights = bool(unbroken.weights) and all(
-        resumed.weights[name].tobytes() == array.tobytes() for name, array in unbroken.weights.items()
-    )
     seen = sum(len(batch) for step, batch in unbroken.samples.items() if step < first_step)
     seen += sum(map(len, resumed.samples.values()))
     row = [
@@ -110,7 +118,22 @@ def compare(unbroken: Run, resumed: Run, first_step: int) -> tuple[list[str], bo
         "yes" if same_samples else "NO",
         f"{max(np.abs(resumed.weights[name] - array).max() for name, array in unbroken.weights.items()):.2g}",
     ]
-    return row, same_samples and same_losses and same_weights
+    return row, same_samples and same_losses and have_same_weights(unbroken, resumed)
+
+
+def roll_back(demo: Demo) -> bool:
+    """Feed the run a step of bad data. Return True if it ends where a run ends that is told to skip that step."""
+    start, bad = demo.folder / "unbroken" / f"checkpoint-{demo.steps - 2 * SAVE_STEPS}", demo.steps - SAVE_STEPS // 2
+    print(f"5. From {start.name}, with random labels in step {bad}, under --on_divergence rollback", flush=True)
+    demo.train("healed", "healed", 2, resume=start, more=["--corrupt_step", bad])
+    inspect = [sys.executable, "-m", "paddle_resume", "inspect", demo.folder / "healed", "--json"]
+    for each in json.loads(subprocess.check_output(inspect, cwd=PROJECT))["rollbacks"]:
+        print(f"   Rolled back at step {each['step']}: {each['reason']}.")
+
+    print(f"6. The same, with --skip_data_intervals {bad} {bad}", flush=True)
+    demo.train("skipping", "skipping", 2, resume=start, more=["--skip_data_intervals", bad, bad])
+    skipping, healed = demo.result("skipping", "skipping"), demo.result("healed", "healed")
+    return healed.losses == skipping.losses and have_same_weights(skipping, healed)
 
 
 def ranks_to_move_to(device: str) -> int:
@@ -166,6 +189,7 @@ def main() -> int:
 
     print(f"4. The same {checkpoint.name} on {more} rank(s), at the same global batch", flush=True)
     demo.train("moved", "moved", more, resume=checkpoint)
+    healed = roll_back(demo)
 
     unbroken = demo.result("unbroken", "unbroken")
     row, identical = compare(unbroken, demo.result("resumed", "killed"), first_step)
@@ -181,7 +205,10 @@ def main() -> int:
         print(f"{name:<13}" + "".join(f"{cell:>16}" for cell in cells))
     print(f"\nOn {more} rank(s) the samples meet other dropout masks, so the weights differ as with another seed.")
     print("The 2-rank resume is bit-identical." if identical else "FAILED: the 2-rank resume is not bit-identical.")
-    return 0 if identical else 1
+    print(
+        f"{'The' if healed else 'FAILED: the'} rollback is {'not ' * (not healed)}bit-identical to skipping the step."
+    )
+    return 0 if identical and healed else 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import paddle
 from corpus import read_text
 from journal import Journal
 from numpy.typing import NDArray
-from paddlenlp.trainer import PdArgumentParser, set_seed
+from paddlenlp.trainer import PdArgumentParser, TrainerCallback, set_seed
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 from paddle_resume import Trainer, TrainingArguments, cpu_fleet
@@ -29,6 +29,7 @@ class ScriptArguments:
     num_layers: int = 2
     dropout: float = 0.1
     journal: Optional[str] = field(default=None, metadata={"help": "A folder for each step's samples and loss."})  # noqa: UP045
+    corrupt_step: int = field(default=0, metadata={"help": "Give this step random labels, to try --on_divergence."})
 
 
 class Sequences(paddle.io.Dataset):
@@ -46,6 +47,17 @@ class Sequences(paddle.io.Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         window = self.tokens[index * self.length : (index + 1) * self.length + 1].astype(np.int64)
         return {"input_ids": window[:-1], "labels": window[1:], "sample": index}
+
+
+@dataclass
+class CorruptData(TrainerCallback):
+    """This callback stands for a bad stretch of a corpus: it replaces the labels of one step with random bytes."""
+
+    step: int
+
+    def on_load_data_end(self, args: Any, state: Any, control: Any, inputs: dict[str, Any], **kwargs: Any) -> None:
+        if state.global_step + 1 == self.step:
+            inputs["labels"] = paddle.to_tensor(np.random.default_rng(0).integers(256, size=inputs["labels"].shape))
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, NDArray[np.int64]]:
@@ -83,7 +95,7 @@ def main() -> None:
         args=args,
         train_dataset=Sequences(read_text(script.text), script.sequence_length, script.max_samples),
         data_collator=collate,
-        callbacks=[Journal(script.journal, args.process_index)],
+        callbacks=[Journal(script.journal, args.process_index), CorruptData(script.corrupt_step)],
     )
     trainer.train()
     trainer.save_model()

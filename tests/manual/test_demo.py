@@ -31,6 +31,9 @@ def test_the_demo_on_a_users_text(tmp_path):
     assert rows["resumed on 2"] == [*rows["unbroken"], "yes", "0"]
     assert rows["resumed on 3"][2:4] == ["1,440", "yes"]
     assert float(rows["unbroken"][1]) < 4 < np.log(256), "it has learnt something"
+    assert result.stdout.count("Rolled back at step") == 1
+    assert "Rolled back at step 55: the loss was" in result.stdout
+    assert "The rollback is bit-identical" in result.stdout
 
 
 @pytest.mark.gpu
