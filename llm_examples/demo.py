@@ -126,7 +126,7 @@ def roll_back(demo: Demo) -> bool:
     start, bad = demo.folder / "unbroken" / f"checkpoint-{demo.steps - 2 * SAVE_STEPS}", demo.steps - SAVE_STEPS // 2
     print(f"5. From {start.name}, with random labels in step {bad}, under --on_divergence rollback", flush=True)
     demo.train("healed", "healed", 2, resume=start, more=["--corrupt_step", bad])
-    inspect = [sys.executable, "-m", "paddle_resume", "inspect", demo.folder / "healed", "--json"]
+    inspect = [sys.executable, "-m", "paddle_resume", "inspect", str(demo.folder / "healed"), "--json"]
     for each in json.loads(subprocess.check_output(inspect, cwd=PROJECT))["rollbacks"]:
         print(f"   Rolled back at step {each['step']}: {each['reason']}.")
 

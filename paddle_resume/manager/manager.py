@@ -104,9 +104,11 @@ class CheckpointManager:
             )
 
     def _without_abandoned(self, note: ResumeNote | None, found: list[CheckpointInfo]) -> list[CheckpointInfo]:
-        if abandoned := [info.name for info in found if order.is_abandoned(note, info)]:
-            logger.info(f"In {self.store.location}, a rollback has abandoned {listed(abandoned)}.")
-        return [info for info in found if not order.is_abandoned(note, info)]
+        kept = [info for info in found if not order.is_abandoned(note, info)]
+        reached = max((info.step or 0 for info in kept), default=-1)
+        if abandoned := [info.name for info in found if (info.step or 0) > reached]:
+            logger.warning(f"In {self.store.location}, a rollback has abandoned {listed(abandoned)}.")
+        return kept
 
     def _follow_note(self, note: ResumeNote | None, found: list[CheckpointInfo], strict: bool) -> list[CheckpointInfo]:
         if note is None or not order.is_pending(note, found):

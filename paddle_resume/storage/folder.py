@@ -66,6 +66,7 @@ class FolderStore(Store):
         self._begun_by_stock: set[Path] = set()
         self._not_stock: set[str] = set()  # the names of folders that were seen to hold a checkpoint of ours
         self.unlisted: set[str] = set()  # the names of folders that a listing leaves out
+        self.noted_elsewhere: set[str] = set()  # the names of checkpoints with a damage note on another disk
 
     def at(self, path: Path) -> "FolderStore":
         """Return the same kind of store for another folder."""
@@ -73,7 +74,9 @@ class FolderStore(Store):
 
     def own_folder(self) -> "FolderStore":
         """Return this rank's folder as a store that talks to no other rank, and so may be used in any thread."""
-        return FolderStore(self.location, deletes_in_background=True)
+        own = FolderStore(self.location, deletes_in_background=True)
+        own.noted_elsewhere = self.noted_elsewhere
+        return own
 
     @property
     def reads_own_folder(self) -> bool:
@@ -87,7 +90,8 @@ class FolderStore(Store):
     # Listing.
 
     def list_checkpoints(self, *, report: bool = False) -> list[CheckpointInfo]:
-        return self.coordinator.from_first(lambda: self._scan(report=report))
+        found = self.coordinator.from_first(lambda: self._scan(report=report))
+        return [replace(info, damage_noted=True) if info.name in self.noted_elsewhere else info for info in found]
 
     def get(self, name: str, *, report: bool = False) -> CheckpointInfo | None:
         """Return what the folder `name` holds, even if a run would not list it, such as plain weights."""

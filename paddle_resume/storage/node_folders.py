@@ -127,11 +127,20 @@ class NodeStore(FolderStore):
         # A later job may take back a folder that is unconfirmed, so no node deletes anything while one is.
         target = self.location / name
         own = self._last_commit[1].non_finite if self._last_commit else ()
-        # Each node rotates by its own folders, so all must know of a NaN that only one of them holds.
-        anywhere = next(filter(None, self.coordinator.gather(own)), ())
+        # Each node rotates by its own folders, so all must know of a NaN or of damage that only one of them holds.
+        non_finite, noted = zip(*self.coordinator.gather((own, self._list_noted())), strict=True)
+        anywhere = next(filter(None, non_finite), ())
+        self.noted_elsewhere.clear()
+        self.noted_elsewhere.update(*noted)
         confirm = functools.partial(commit.confirm, non_finite=() if own else anywhere)
         is_confirmed = all(self.coordinator.gather(self._succeeds(confirm, target)))
         return is_confirmed and self.is_leader and self._succeeds(commit.retire_replaced, target)
+
+    def _list_noted(self) -> list[str]:
+        with contextlib.suppress(OSError):
+            if self.is_leader:
+                return [note.parent.name for note in self.location.glob(f"*/{names.DAMAGE_NOTE}")]
+        return []
 
     def _succeeds(self, step: Callable[[Path], None], target: Path) -> bool:
         try:

@@ -24,7 +24,7 @@ _ASYNC = "use_async_save"
 _GLOBAL_BATCH, _NOT_SET = "global_batch_size", -1
 # Ranks that differ only along these read the same samples.
 _SHARING = ("tensor_parallel_degree", "pipeline_parallel_degree", "sep_parallel_degree", "context_parallel_degree")
-_LENIENT = ("ignore_data_skip", "ignore_unmatched_tensors", "allow_grown_tensors")
+_LENIENT = ("ignore_data_skip", "ignore_unmatched_tensors")
 _PUT_FIRST = "ResumeArguments must come before TrainingArguments among the bases of one dataclass"
 
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import yaml
 
+from paddle_resume import Diverged
 from paddle_resume.cpu_fleet import free_port
 from tests.kit.shells import EXAMPLES, LATE_LISTENER, program, readable_by_others, started, wait_until
 
@@ -74,6 +75,10 @@ def test_slurm_requeues_every_stop_and_a_limited_number_of_crashes_in_a_row(sbat
     assert ends == list(zip(statuses, [True] * 7 + [False], strict=True))
 
 
+def test_slurm_does_not_requeue_a_run_that_has_diverged(sbatch):
+    assert sbatch("train.py", STATUS=str(Diverged.STATUS)) == (Diverged.STATUS, False)
+
+
 def test_slurm_refuses_a_master_that_other_nodes_cannot_reach(clone, sbatch):
     assert sbatch("train.py", ADDRESS="127.0.1.1", STATUS="75") == (2, False)
     assert "node1 resolves to no IPv4 address" in (clone / "output").read_text()
@@ -82,7 +87,8 @@ def test_slurm_refuses_a_master_that_other_nodes_cannot_reach(clone, sbatch):
 def test_the_pods_command_answers_sigterm_with_a_status_that_is_no_failure(clone):
     job = yaml.safe_load((EXAMPLES / "kubernetes.yaml").read_text())["spec"]
     (container,) = job["template"]["spec"]["containers"]
-    (rule,) = job["podFailurePolicy"]["rules"]
+    rule, diverged = job["podFailurePolicy"]["rules"]
+    assert (diverged["action"], diverged["onExitCodes"]["values"]) == ("FailJob", [Diverged.STATUS])
     (clone / "train.py").write_text(LATE_LISTENER)
     with started(clone, container["command"]) as process:
         wait_until((clone / "started").exists, process)

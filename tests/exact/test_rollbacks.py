@@ -149,6 +149,23 @@ def test_a_run_can_go_back_to_the_checkpoint_of_another_folder_that_it_resumed(t
     assert_heals(tmp_path, [[10, 10]], harmed({10: NAN}), resume=tmp_path / "first/checkpoint-8", **options)
 
 
+def test_a_rollback_to_before_the_vocabulary_grew_gives_the_new_rows_their_initial_values(tmp_path):
+    options = {"data": data.Tokens, "save_steps": 4, "init_seed": 3}
+    runs.run(tmp_path / "first", model=llms.llama, **options)
+    options |= {"resume": tmp_path / "first/checkpoint-4", "allow_grown_tensors": True}
+    assert_heals(tmp_path, [[7, 7]], harmed({7: NAN}), model=functools.partial(llms.llama, vocab_size=40), **options)
+
+
+def test_a_rollback_that_cannot_undo_added_layers_is_left_to_the_next_start(tmp_path):
+    options = {"data": data.Tokens, "save_steps": 4, "init_seed": 3}
+    runs.run(tmp_path / "out", model=functools.partial(llms.llama, num_hidden_layers=1), max_steps=4, **options)
+    options |= {"model": llms.llama, "ignore_unmatched_tensors": True}
+    oracle = runs.run(tmp_path / "oracle", tmp_path / "out", skip_data_intervals=[[7, 7]], **options)
+    with pytest.raises(CheckpointError, match="recorded, but needs a new process"):
+        runs.run(tmp_path / "out", "auto", trainer=harmed({7: NAN}), on_divergence="rollback", **options)
+    assert_same_end(runs.run(tmp_path / "out", "auto", **options), oracle)
+
+
 def test_a_resumed_run_judges_by_the_losses_from_before_the_resume(tmp_path):
     options = LONG | SPIKES | {"trainer": harmed({14: 1e4}), "on_divergence": "stop"}
     first, again = stopped(tmp_path, **options), stopped(tmp_path, "auto", **options)

@@ -153,7 +153,8 @@ def set_queued(trainer: Any, batches: list[Any]) -> None:
 
 def loss_divisor(trainer: Any) -> int:
     """Return the number by which `training_step` divides a batch's loss."""
-    is_whole = flag(trainer.args, "pipeline_parallel_degree") > 1 or trainer._enable_delay_scale_loss()
+    delays_scaling = getattr(trainer, "_enable_delay_scale_loss", lambda: False)  # PaddleFormers has no such option
+    is_whole = flag(trainer.args, "pipeline_parallel_degree") > 1 or delays_scaling()
     return 1 if is_whole else int(trainer.args.gradient_accumulation_steps)
 
 
