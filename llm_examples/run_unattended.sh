@@ -84,10 +84,12 @@ for ((attempt = 0; ; attempt++)); do
     # because a rank ignores it until train() begins. A launcher that still waits for other nodes has no workers.
     sessions=
     while kill -0 $launcher 2>/dev/null; do
+        # A signal to the process group kills ps too, so only a look that began after the signal counts.
+        asked=$signalled
         while read -r pid session; do
             [[ $pid != "$session" || ,$sessions, == *,$pid,* ]] || sessions+=${sessions:+,}$pid
         done < <(ps -o pid=,sid= --ppid $launcher)
-        ((!signalled)) || [[ $sessions ]] || kill -TERM $launcher 2>/dev/null
+        ((!asked)) || [[ $sessions ]] || kill -TERM $launcher 2>/dev/null
         ((interrupts < 2)) || kill -KILL $launcher 2>/dev/null
         ((!signalled)) || kill -USR1 $(listeners) 2>/dev/null
         sleep 0.5

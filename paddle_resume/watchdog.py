@@ -21,18 +21,14 @@ _deadline = 0.0
 def start(seconds: float) -> None:
     """Exit with status 1 whenever this many seconds pass without a call of `report_progress`."""
     global _limit
-    _limit = seconds
-    _set_timer(time.monotonic() + seconds * (1 + _SLACK))
+    _limit = min(seconds, MOST_SECONDS)
+    _set_timer(time.monotonic() + _limit * (1 + _SLACK))
 
 
 def stop() -> None:
     global _limit
     _cancel_timer()
     _limit = 0.0
-
-
-def is_watching() -> bool:
-    return bool(_limit)
 
 
 def report_progress() -> None:
@@ -44,7 +40,7 @@ def report_progress() -> None:
 def allowing(seconds: float) -> Iterator[None]:
     """Allow this much longer within the block, for work that cannot report its progress."""
     if before := _limit:
-        start(min(before + seconds, MOST_SECONDS))
+        start(before + seconds)
     try:
         yield
     finally:

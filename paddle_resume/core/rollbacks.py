@@ -32,14 +32,21 @@ def last_trained(step: int, skipped: Iterable[Sequence[int]]) -> int:
     return step
 
 
-def steps_to_skip(culprit: int, earlier: Iterable[Rollback], margin: int, most: int) -> tuple[int, int]:
+def skipped_in_vain(culprit: int, earlier: Sequence[Rollback]) -> list[Rollback]:
+    """Return the rollbacks that skip the steps just before `culprit`, and so did not help."""
+    trained = last_trained(culprit - 1, ((each.first, each.last) for each in earlier))
+    return [each for each in earlier if trained < each.first < culprit]
+
+
+def steps_to_skip(culprit: int, earlier: Sequence[Rollback], margin: int, most: int) -> tuple[int, int]:
     """Return the first and the last step to skip, so that `culprit` and `margin` steps on each side are left out.
 
-    If earlier rollbacks skip the steps just before it, they did not help. The margin then grows with their length, up
-    to `most`, since the cause may lie before those steps or last beyond them.
+    After two rollbacks that did not help, the cause may lie before their steps or last beyond them. The skip then
+    grows on each side by about as many steps as they skipped, up to `most`.
     """
-    trained = last_trained(culprit - 1, ((each.first, each.last) for each in earlier))
-    in_vain = culprit - 1 - trained
-    wider = min(in_vain - 1, most)
-    first = trained + 1 - wider if wider > 0 else culprit
-    return max(min(first, culprit - margin), 1), culprit + max(margin, wider)
+    first, last = culprit - margin, culprit + margin
+    if len(in_vain := skipped_in_vain(culprit, earlier)) > 1:
+        start = min(each.first for each in in_vain)
+        wider = min(culprit - start - 1, most)
+        first, last = min(first, start - wider), max(last, culprit + wider)
+    return max(first, 1), last

@@ -107,7 +107,8 @@ class CheckpointManager:
         kept = [info for info in found if not order.is_abandoned(note, info)]
         reached = max((info.step or 0 for info in kept), default=-1)
         if abandoned := [info.name for info in found if (info.step or 0) > reached]:
-            logger.warning(f"In {self.store.location}, a rollback has abandoned {listed(abandoned)}.")
+            where = self.store.location
+            logger.warning(f"In {where}, a rollback has abandoned {listed(abandoned)}. To overrule it, pass that path.")
         return kept
 
     def _follow_note(self, note: ResumeNote | None, found: list[CheckpointInfo], strict: bool) -> list[CheckpointInfo]:

@@ -20,7 +20,8 @@ from paddle_resume.trainer.hosts import tricks
 from paddle_resume.trainer.hosts.protocols import Trainer
 
 IGNORE, STOP, ROLLBACK = "ignore", "stop", "rollback"
-_RECENT = "trainer/recent_losses"  # a key on disk
+_RECENT, _OVERFLOWS = "trainer/recent_losses", "trainer/overflows"  # keys on disk
+_MOST_OVERFLOWS = 50  # a lower scale cannot mend the forward pass, so the scaler would skip such steps for ever
 # A flat loss has next to no spread, and would make a spike of any ripple. So the spread counts as at least this much,
 # and as at least this share of the mean.
 _LEAST_SPREAD = 0.01
@@ -53,7 +54,7 @@ class Policy:
 
 class Divergence(NamedTuple):
     reason: str
-    was_broken: bool  # the weights were not finite before the step, so an earlier update is to blame
+    steps_back: int = 0  # to the trained step that is to blame
 
 
 def spike_height(loss: float, recent: "deque[float]") -> float:
@@ -75,7 +76,8 @@ class Detector:
         self._recent: deque[float] = deque(maxlen=policy.spike_window)
         self._losses: list[paddle.Tensor] = []  # of the present step's batches
         self._loss: float | None = None  # their mean, once it is read
-        self._was_broken = False
+        self._was_broken = False  # the weights were not finite before the present step
+        self._overflows = 0  # steps in a row that had a bad loss, and that the scaler skipped
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -103,17 +105,25 @@ class Detector:
         self._was_broken = not (math.isfinite(loss) or all(ranks.gather(self._has_finite_weights())))
         return loss
 
-    def judge(self) -> Divergence | None:
+    def judge(self, *, is_last: bool) -> Divergence | None:
         """Return what is wrong with the step that has just ended, if anything. Call on all ranks."""
         loss = self._read() if self._loss is None else self._loss
         self._losses, self._loss = [], None
         if (reason := self._find_fault(loss)) is None:
             self._recent.append(loss)
-            return None
+            self._overflows = 0
+            # No later loss would show what the last update has done.
+            is_ruined = is_last and not all(ranks.gather(self._has_finite_weights()))
+            return Divergence("the last update left the weights not finite") if is_ruined else None
         if self._was_broken:
-            return Divergence(f"{reason}, since an earlier update had left the weights not finite", was_broken=True)
+            return Divergence(f"{reason}, since an earlier update had left the weights not finite", 1)
         # Asking the scaler waits for the device, so only a suspicious step does it.
-        return None if any(ranks.gather(hosts.scaler_skipped(self._trainer))) else Divergence(reason, was_broken=False)
+        if not any(ranks.gather(hosts.scaler_skipped(self._trainer))):
+            return Divergence(reason)
+        self._overflows += 1
+        if self._overflows < _MOST_OVERFLOWS:
+            return None
+        return Divergence(f"{reason}, and the loss scaler has skipped {self._overflows} such steps", self._overflows)
 
     def _find_fault(self, loss: float) -> str | None:
         threshold, window = self._policy.spike_threshold, self._policy.spike_window
@@ -127,11 +137,12 @@ class Detector:
         return None
 
     def capture(self) -> dict[str, Any]:
-        return {_RECENT: list(self._recent)} if self._recent else {}
+        return {_RECENT: list(self._recent), _OVERFLOWS: self._overflows} if self._recent or self._overflows else {}
 
     def restore(self, extra: Mapping[str, Any]) -> None:
+        saved = extra.get(_RECENT, []), extra.get(_OVERFLOWS, 0)
         try:
-            recent = msgspec.convert(extra.get(_RECENT, []), list[float])
+            recent, overflows = msgspec.convert(saved, tuple[list[float], int])
         except msgspec.ValidationError as error:
-            raise DamagedCheckpointError(f"The saved list of recent losses is not valid: {error}.") from error
-        self._recent = deque(recent, maxlen=self._policy.spike_window)
+            raise DamagedCheckpointError(f"The saved record of recent losses is not valid: {error}.") from error
+        self._recent, self._overflows = deque(recent, maxlen=self._policy.spike_window), min(overflows, _MOST_OVERFLOWS)

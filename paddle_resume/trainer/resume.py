@@ -76,7 +76,8 @@ class TrainerIO(ShardingIO):
     def has_finite_weights(self) -> bool:
         """Return False if one of this rank's trained weights holds NaN or infinity."""
         trained = (live.tensor for live in self._state.weights() if live.is_trained)
-        return all(bool(paddle.isfinite(tensor.astype("float32")).all()) for tensor in trained)
+        verdicts = [paddle.isfinite(tensor.astype("float32")).all().astype("int32") for tensor in trained]
+        return not verdicts or bool(paddle.stack(verdicts).min())
 
     def clear_padding(self) -> None:
         self._state.sharding.clear_padding()

@@ -10,7 +10,7 @@ from typing import Any
 from paddle_resume.core import order
 from paddle_resume.core.info import IS_SNAPSHOT, CheckpointInfo
 from paddle_resume.distributed.fleet import ranks
-from paddle_resume.errors import CheckpointError, Preempted
+from paddle_resume.errors import CheckpointError, Diverged, Preempted
 from paddle_resume.log import logger
 from paddle_resume.manager.manager import CheckpointManager
 from paddle_resume.manager.selection import ResumeSelection
@@ -125,7 +125,7 @@ class Snapshots:
 
     @contextlib.contextmanager
     def removed_at_end(self, io: TrainerIO) -> Iterator[None]:
-        """Give the memory back when training ends, or stops at a checkpoint. After a failure, the snapshots stay."""
+        """Give the memory back when training ends or stops. After a failure, the snapshots stay."""
         try:
             with contextlib.ExitStack() as ending:
                 ending.callback(io.end_snapshots)
@@ -133,6 +133,9 @@ class Snapshots:
         except Preempted:
             if self._note.step >= self._step:
                 self._remove()
+            raise
+        except Diverged:  # no restart will come for them
+            self._remove()
             raise
         self._remove()
 

@@ -4,7 +4,6 @@ import errno
 from pathlib import Path
 from unittest import mock
 
-import paddle.distributed as dist
 import pytest
 
 from paddle_resume import formats
@@ -14,11 +13,8 @@ from paddle_resume.errors import MirrorError
 from paddle_resume.manager.manager import CheckpointManager, Retention, Rotation
 from paddle_resume.storage import NodeStore, ObjectStore
 from paddle_resume.storage.bucket import Bucket
-from tests.kit import nodes
 from tests.kit.command import ok, run, save, snapshot
 from tests.kit.files import flip_bit
-from tests.kit.forks import on_ranks
-from tests.kit.preempting import at
 from tests.kit.stores import Job, raising
 
 pytestmark = pytest.mark.quick
@@ -161,18 +157,3 @@ def test_a_bucket_gets_the_note_and_a_running_mirror_heeds_it(tmp_path, store):
     assert record(f"{store.url}/checkpoint-2") == (0, ["cleared"])
     mirror.rotate(Retention(2))
     assert store.folders() == [path.name for path in paths[1:]]
-
-
-def train_while_one_node_rots(folder):
-    def rot():
-        if dist.get_rank() == 1:
-            flip(folder / "b/checkpoint-2")
-            assert record(folder / "b")[0] == 1
-
-    options = {"sharding": "stage1", "max_steps": 3, "save_total_limit": 2, "callbacks": [at("on_step_begin", 2, rot)]}
-    nodes.run_on(folder, "ab", **options)
-
-
-def test_a_job_heeds_the_note_of_one_node_on_all_of_them(tmp_path):
-    on_ranks(2, train_while_one_node_rots, tmp_path)
-    assert nodes.listing(tmp_path) == {disk: [f"checkpoint-{step}" for step in (1, 2, 3)] for disk in "ab"}

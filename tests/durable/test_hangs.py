@@ -22,15 +22,15 @@ def hold_the_gil():
     ctypes.PyDLL(None).pause()
 
 
-def hang(folder, event):
+def hang(folder, event, step):
     os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT), 2)
-    callbacks = [at("on_step_end", 2, lambda: os.fork() or os._exit(0)), at(event, 3, hold_the_gil)]
+    callbacks = [at("on_step_end", 2, lambda: os.fork() or os._exit(0)), at(event, step, hold_the_gil)]
     runs.run(folder / "out", hang_timeout=0.5, callbacks=callbacks, checkpoint_timeout=2, use_async_save=True)
 
 
-@pytest.mark.parametrize("event", ["on_step_begin", "on_save"])
-def test_a_rank_that_is_stuck_with_the_gil_prints_its_stacks_and_exits(tmp_path, event):
-    (ended,) = in_new_process(partial(job, 1, partial(hang, tmp_path, event), timeout=60))
+@pytest.mark.parametrize(("event", "step"), [("on_step_begin", 3), ("on_save", 3), ("on_step_begin", 0)])
+def test_a_rank_that_is_stuck_with_the_gil_prints_its_stacks_and_exits(tmp_path, event, step):
+    (ended,) = in_new_process(partial(job, 1, partial(hang, tmp_path, event, step), timeout=60))
     assert ended.status == 1
     assert "Timeout (" in (errors := (tmp_path / "errors").read_text())
     assert "in hold_the_gil" in errors
@@ -45,6 +45,11 @@ def be_slow(out):
             time.sleep(0 if self.training else LIMIT / 3)
             return super().forward(x, labels)
 
+    class SavesMore(runs.Trainer):
+        def _save_checkpoint(self, *arguments, **more):
+            super()._save_checkpoint(*arguments, **more)
+            wait()
+
     def write_slowly(*arguments):
         wait()
         return write(*arguments)
@@ -56,6 +61,7 @@ def be_slow(out):
         result = runs.run(
             out, hang_timeout=LIMIT, model=Slow, callbacks=callbacks, max_steps=3, save_steps=2, **evaluation
         )
+    runs.run(out / "more", hang_timeout=LIMIT, trainer=SavesMore, max_steps=3, save_steps=2)
     time.sleep(1.5 * LIMIT)
     return result.steps[-1][0]
 

@@ -54,6 +54,11 @@ def test_the_decision_holds_although_the_fault_does_not_come_again(tmp_path, ora
     assert_same_end(resumed, oracle)
 
 
+def test_the_decision_follows_the_run_into_another_folder(tmp_path, oracle):
+    crash_after_the_rollback(tmp_path / "out")
+    assert_same_end(runs.run(tmp_path / "new", tmp_path / "out", **OPTIONS), oracle)
+
+
 def test_inspect_shows_a_rollback_at_once_and_in_every_later_checkpoint(tmp_path):
     crash_after_the_rollback(tmp_path)
     expected = [{"step": 7, "reason": "the loss was nan", "first": 6, "last": 8}]

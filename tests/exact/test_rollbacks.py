@@ -44,6 +44,8 @@ def test_a_bad_sample_is_skipped_in_each_epoch_as_by_the_stock_trainer(tmp_path)
         pytest.param(harmed({12: NAN, 19: NAN}), [[12, 12], [19, 19]], {}, id="a step that would be saved"),
         pytest.param(harmed({24: NAN}), [[24, 24]], {}, id="the last step"),
         pytest.param(harmed(gradients=[12]), [[12, 12]], {}, id="gradients, with a finite loss"),
+        pytest.param(harmed(gradients=[24]), [[24, 24]], {}, id="the last update"),
+        pytest.param(harmed({10: NAN, 13: NAN}), [[8, 15]], {"rollback_margin": 2}, id="a margin widens no sooner"),
         pytest.param(harmed({10: NAN, 11: NAN}), [[10, 11]], {}, id="two in a row"),
         pytest.param(harmed(dict.fromkeys([10, 11, 12, 13], NAN)), [[9, 13]], {}, id="a burst widens the skip"),
         pytest.param(harmed({14: NAN}), [[11, 17]], {"rollback_margin": 3}, id="a margin"),
@@ -54,13 +56,19 @@ def test_a_rollback_skips_the_offending_steps(tmp_path, trainer, skipped, flags)
     assert_heals(tmp_path, skipped, trainer, flags, **LONG)
 
 
-def test_an_update_that_makes_later_losses_spike_is_reached_by_widening(tmp_path):
-    class Ruins(stock.TrainerCallback):
-        def on_step_end(self, args, state, control, model, **kwargs):
-            if state.global_step == 13:
-                model.last.bias.set_value(model.last.bias + 1000)
+class Ruins(stock.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 12:
+            model.last.bias.set_value(model.last.bias + 1000)
 
-    assert_heals(tmp_path, [[13, 17]], Trainer, SPIKES, callbacks=[Ruins], **LONG)
+
+def test_an_update_that_makes_later_losses_spike_is_reached_by_widening(tmp_path):
+    assert_heals(tmp_path, [[12, 16]], Trainer, SPIKES, callbacks=[Ruins], **LONG)
+
+
+def test_a_run_that_cannot_get_behind_the_bad_update_does_not_skip_its_way_to_the_end(tmp_path):
+    stop = stopped(tmp_path, callbacks=[Ruins], on_divergence="rollback", save_total_limit=1, **SPIKES, **LONG)
+    assert "would skip the rest of the run" in str(stop)
 
 
 def test_the_steps_that_the_user_skips_stay_skipped(tmp_path):
@@ -131,15 +139,16 @@ def test_a_snapshot_spares_the_steps_since_the_checkpoint(tmp_path, flags, skipp
     assert list((tmp_path / "memory").iterdir()) == []
 
 
-def test_a_damaged_checkpoint_is_passed_over(tmp_path):
+@pytest.mark.parametrize(("rotten", "margin", "skipped"), [(8, 0, [11, 11]), (4, 4, [9, 15])])
+def test_a_damaged_checkpoint_is_passed_over_even_for_a_later_one(tmp_path, rotten, margin, skipped):
     class Rots(stock.TrainerCallback):
         def on_save(self, args, state, control, **kwargs):
-            if state.global_step == 8:
-                file = next(tmp_path.glob("out/checkpoint-8/optimizer-*.safetensors"), None)
+            if state.global_step == rotten:
+                file = next(tmp_path.glob(f"out/checkpoint-{rotten}/optimizer-*.safetensors"), None)
                 file and file.write_bytes(file.read_bytes()[:-8] + b"rotten!!")
 
-    healed = assert_heals(tmp_path, [[11, 11]], harmed({11: NAN}), callbacks=[Rots], **LONG)
-    assert runs.warned(healed, "DAMAGED CHECKPOINT", "checkpoint-8")
+    healed = assert_heals(tmp_path, [skipped], harmed({11: NAN}), {"rollback_margin": margin}, callbacks=[Rots], **LONG)
+    assert runs.warned(healed, "DAMAGED CHECKPOINT", f"checkpoint-{rotten}")
 
 
 @pytest.mark.parametrize("first_run", [runs.run, runs.run_stock])
@@ -180,7 +189,9 @@ def test_a_resumed_run_judges_by_the_losses_from_before_the_resume(tmp_path):
 
 
 def test_a_step_that_has_diverged_is_not_saved_and_the_last_good_checkpoint_is_finite(tmp_path):
-    stop = stopped(tmp_path, trainer=harmed(gradients=[5]), on_divergence="stop", use_async_save=True)
+    flags = {"on_divergence": "stop", "use_async_save": True, "snapshot_dir": str(tmp_path / "memory")}
+    stop = stopped(tmp_path, trainer=harmed(gradients=[5]), **flags)
+    assert list((tmp_path / "memory").iterdir()) == []
     assert (stop.step, stop.checkpoint) == (6, str(tmp_path / "checkpoint-4"))
     assert runs.steps_in(tmp_path) == [1, 2, 3, 4, 5]
 
@@ -215,6 +226,20 @@ def test_a_step_that_the_loss_scaler_skips_is_no_divergence(tmp_path):
     assert stopped(tmp_path / "spiked", on_divergence="stop", model=models.Smooth, **options).step == 9
 
 
+def test_a_loss_that_stays_nan_under_the_scaler_is_a_divergence_also_across_a_restart(tmp_path):
+    trainer = harmed(dict.fromkeys(range(6, 99), NAN), base=scaled(Trainer, overflows=()))
+    options = {"trainer": trainer, "fp16": True, "model": models.Smooth, "on_divergence": "stop", "save_steps": 4}
+    runs.run(tmp_path, max_steps=28, **options)
+    stop = stopped(tmp_path, "auto", max_steps=98, **options)
+    assert (stop.step, stop.checkpoint) == (55, str(tmp_path / "checkpoint-4"))
+
+
+def test_a_run_that_saves_nothing_goes_back_to_the_checkpoint_that_it_resumed(tmp_path):
+    for name in ("oracle", "out"):
+        runs.run(tmp_path / name, max_steps=4, **LONG)
+    assert_heals(tmp_path, [[7, 7]], harmed({7: NAN}), resume="auto", save_strategy="no")
+
+
 def test_left_over_batches_make_no_spike(tmp_path):
     class Flat(Trainer):
         def compute_loss(self, model, inputs):
@@ -231,12 +256,20 @@ def test_watching_changes_no_run_and_reads_no_more_from_the_device(tmp_path, mon
         count = lambda self, *args, original=original: (reads.append(1), original(self, *args))[1]  # noqa: E731
         monkeypatch.setattr(runs.paddle.Tensor, name, count)
     results, counts = [], []
+
+    class Counts(stock.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            counts[-1].append(len(reads))
+
     for action in ("ignore", "rollback"):
         reads.clear()
-        results.append(runs.run(tmp_path / action, on_divergence=action, gradient_accumulation_steps=2))
-        counts.append(len(reads))
+        counts.append([])
+        results.append(
+            runs.run(tmp_path / action, on_divergence=action, callbacks=[Counts], gradient_accumulation_steps=2)
+        )
     runs.assert_exact(*results, 0)
-    assert 0 < counts[1] <= counts[0]
+    assert counts[1][:-1] == counts[0][:-1], "only after the last step are the weights checked"
+    assert counts[0][0] > 0
 
 
 @pytest.mark.parametrize(

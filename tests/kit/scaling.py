@@ -3,6 +3,7 @@
 from unittest import mock
 
 import paddle
+from paddle.amp.auto_cast import amp_global_state
 
 
 def scaled(base, scale=64.0, overflows=(2, 5)):
@@ -14,6 +15,11 @@ def scaled(base, scale=64.0, overflows=(2, 5)):
             # The scaler turns itself off unless it sees an accelerator, though the CPU has its kernels.
             with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
                 self.scaler = paddle.amp.GradScaler(init_loss_scaling=scale, incr_every_n_steps=3)
+
+        def training_step(self, *arguments, **more):
+            # The scaler also turns itself off unless the last mixed precision in this process was float16.
+            with mock.patch.object(amp_global_state(), "amp_dtype", "float16"):
+                return super().training_step(*arguments, **more)
 
         def compute_loss(self, model, inputs, return_outputs=False):
             self.scales.append(float(self.scaler._scale))
