@@ -127,8 +127,8 @@ def test_a_run_whose_last_step_is_skipped_trains_no_further(tmp_path):
 def test_evaluations_and_the_best_model_are_those_of_the_healed_run(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "evaluation_strategy": "steps"}
     assert_heals(tmp_path / "best", [[11, 17]], harmed({14: NAN}), {"rollback_margin": 3}, eval_steps=4, **best, **LONG)
-    reads_on = harmed({5: NAN}, base=evaluating.ReadsOn)
-    assert_heals(tmp_path / "kept", [[5, 5]], reads_on, max_steps=7, save_steps=2, **evaluating.EVALUATING)
+    reads_on = harmed({6: NAN}, base=evaluating.ReadsOn)
+    assert_heals(tmp_path / "kept", [[6, 6]], reads_on, max_steps=7, save_steps=2, **evaluating.EVALUATING)
 
 
 @pytest.mark.parametrize(("flags", "skipped", "back_to"), [({}, [11, 11], 10), ({"rollback_margin": 2}, [9, 13], 8)])

@@ -32,9 +32,9 @@ def stopped(*arguments, **options):
     raise AssertionError("train() returned")
 
 
-def history(result):
-    timeless = ("loss", "eval_loss", "learning_rate", "global_step", "train_loss")
-    return [{key: entry[key] for key in timeless if key in entry} for entry in result.trainer.state.log_history]
+def last_logs(result):
+    """Return what was logged last at each step, of each kind. A rollback logs some steps twice."""
+    return {(step, *logged): logged for step, logged in result.logs}
 
 
 def assert_same_end(healed, oracle):
@@ -42,8 +42,10 @@ def assert_same_end(healed, oracle):
     runs.assert_same_tensors(healed.moments, oracle.moments)
     assert healed.train_loss == oracle.train_loss
     assert healed.steps[-1:] == oracle.steps[-1:]
-    if healed.trainer and oracle.trainer:
-        assert history(healed) == history(oracle)
+    # A resumed run lacks the first logs, and one that was rolled back has logs of abandoned steps too.
+    expected = {key: logged for key, logged in last_logs(oracle).items() if key[0] > healed.first_step}
+    assert expected
+    assert {key: last_logs(healed).get(key) for key in expected} == expected
 
 
 def assert_heals(folder, skipped, trainer, flags=None, **options):
