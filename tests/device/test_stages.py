@@ -1,5 +1,9 @@
 """Tensors that have grown are filled on a device too."""
 
+import pytest
+
+pytest.importorskip("paddlenlp", reason="its helpers build PaddleNLP's models")
+
 from tests.elastic.test_stages import ALLOWED, expected, options_for
 from tests.kit import runs
 from tests.kit.forks import on_ranks
