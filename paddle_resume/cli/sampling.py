@@ -10,13 +10,16 @@ from paddle_resume.core import order, sample_log
 from paddle_resume.core.info import lookup
 from paddle_resume.core.rollbacks import last_trained
 from paddle_resume.core.sample_log import UnknownSamplesError
+from paddle_resume.manager.selection import Selection
 
 
 def samples(source: Source, step: int) -> Report:
     selection = source.select()
     info, saved = selection.find(), []
     if info.has_manifest:
-        saved = selection.open(weights_only=True).read_value(f"extra/{sample_log.KEY}", [])
+        # Choosing again would repeat the checks, and beside a job it could take a newer checkpoint.
+        chosen = Selection(selection.manager, [info], is_run=False)
+        saved = chosen.open(weights_only=True).read_value(f"extra/{sample_log.KEY}", [])
     segments, reached = sample_log.decode(saved, info.step or 0), info.step or 0
     try:
         batches = sample_log.find_batches(sample_log.continued(segments, step) if step > reached else segments, step)
